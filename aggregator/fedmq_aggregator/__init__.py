@@ -1,0 +1,1 @@
+"""The aggregator: rounds, averaging, valuation, pay and the run's folder. Internal."""

@@ -1,0 +1,50 @@
+"""What the aggregator remembers between rounds, apart from the model. It commits all of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedmq_aggregator.control import Pressures
+from fedmq_aggregator.scales import Scales
+from fedmq_shared.payoff import FIRST_JOIN_RATE
+
+
+@dataclass
+class Account:
+    examples: int = 0  # as claimed
+    join_rate: float = FIRST_JOIN_RATE
+    rate_when_joined: float = FIRST_JOIN_RATE
+    reputation: float = 0.0
+    settled: int = 0  # the latest round that it joined and has a ledger entry for
+    admitted: int = 0  # the latest round in which it was given the model
+    upload_bytes: int = 0
+    compute_seconds: float = 0.0
+    paid: float = 0.0
+
+    @property
+    def in_good_standing(self) -> bool:
+        return self.reputation >= 0
+
+
+@dataclass
+class Books:
+    begun: bool = False
+    round: int = 0  # the last one closed
+    version: int = 0
+    seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    accuracy: float | None = None
+    ledger_length: int = 0
+    ledger_head: str = ""
+    accounts: dict[str, Account] = field(default_factory=dict)
+    pressures: Pressures = field(default_factory=Pressures)
+    scales: Scales = field(default_factory=Scales)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Books":
+        parts = {
+            "accounts": {name: Account(**fields) for name, fields in values["accounts"].items()},
+            "pressures": Pressures(**values["pressures"]),
+            "scales": Scales(**values["scales"]),
+        }
+        return cls(**values | parts)

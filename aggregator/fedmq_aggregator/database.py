@@ -1,0 +1,127 @@
+"""The run's SQLite file. A round is one transaction."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from fedmq_aggregator.books import Books
+from fedmq_aggregator.control import Change
+from fedmq_aggregator.ledger import Entry, chained_hash
+from fedmq_aggregator.records import Choice, ClosedRound
+from fedmq_shared.errors import FedmqError, InputError
+
+FORMAT = 1
+FILE = "run.sqlite"
+
+_ENTRY = ", ".join(Entry._fields)
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE facts (key TEXT PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE rounds (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE choices (round, {", ".join(Choice._fields)}, PRIMARY KEY (round, client)) WITHOUT ROWID;
+CREATE TABLE changes (round, {", ".join(Change._fields)});
+CREATE TABLE ledger (number INTEGER PRIMARY KEY, {_ENTRY}, hash, UNIQUE (client, joined));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Database:
+    """With `read_only`, safe to open while the run goes on."""
+
+    def __init__(self, folder: Path, *, read_only: bool = False, durable: bool = True) -> None:
+        self.path = folder / FILE
+        if read_only and not self.path.is_file():
+            raise InputError(f"{folder} holds no run. Name the folder that was given as --out.")
+        with self.explained():
+            uri = f"{self.path.resolve().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+            self.sql = sqlite3.connect(uri, uri=True, isolation_level=None)
+            (found,) = self.sql.execute("PRAGMA user_version").fetchone()
+            if found > FORMAT:
+                raise InputError(f"{self.path} is from a later release. Upgrade fedmq to open it.")
+            if not read_only:
+                self.sql.execute("PRAGMA journal_mode = WAL")
+                self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+                if not found:
+                    self.sql.executescript(_SCHEMA)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.sql.close()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise FedmqError(
+                f"Cannot use {self.path}: {error}. Every closed round is intact; "
+                "free some space or mend the folder, then run the same command again."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"{self.path} is damaged: {error}. Restore it from a copy, or choose another --out."
+            ) from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Writes in it happen together or not at all; reads in it see one state."""
+        with self.explained(), self.sql:
+            self.sql.execute("BEGIN")
+            yield
+
+    def fact(self, key: str) -> Any:
+        with self.explained():
+            row = self.sql.execute("SELECT json FROM facts WHERE key = ?", (key,)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def set_fact(self, key: str, value: object) -> None:
+        self.sql.execute("REPLACE INTO facts VALUES (?, ?)", (key, json.dumps(value, default=vars)))
+
+    def books(self) -> Books:
+        saved = self.fact("books")
+        return Books.from_json(saved) if saved else Books()
+
+    def add_round(self, closed: ClosedRound, books: Books) -> None:
+        """Also moves the books' ledger head."""
+        self._insert("rounds", [(books.round, json.dumps(closed.row))])
+        self._insert("choices", [(books.round, *choice) for choice in closed.choices])
+        self._insert("changes", [(books.round, *change) for change in closed.changes])
+        rows = []
+        for entry in closed.entries:
+            books.ledger_length += 1
+            books.ledger_head = chained_hash(books.ledger_head, entry)
+            rows.append((books.ledger_length, *entry, books.ledger_head))
+        self._insert("ledger", rows)
+        self.set_fact("books", books)
+
+    def round_texts(self) -> Iterator[str]:
+        return (text for (text,) in self.sql.execute("SELECT json FROM rounds ORDER BY round"))
+
+    def round(self, number: int) -> dict[str, Any]:
+        query = "SELECT json FROM rounds WHERE round = ?"
+        return dict(json.loads(self.sql.execute(query, (number,)).fetchone()[0]))
+
+    def changes(self) -> list[tuple[int, Change]]:
+        rows = self.sql.execute("SELECT * FROM changes ORDER BY rowid")
+        return [(row[0], Change(*row[1:])) for row in rows]
+
+    def entries(self) -> Iterator[tuple[Entry, str]]:
+        """With their hashes, in order."""
+        rows = self.sql.execute(f"SELECT {_ENTRY}, hash FROM ledger ORDER BY number")
+        return ((Entry(*row[:-1]), row[-1]) for row in rows)
+
+    def entry(self, client: str, joined: int) -> Entry | None:
+        query = f"SELECT {_ENTRY} FROM ledger WHERE client = ? AND joined = ?"
+        row = self.sql.execute(query, (client, joined)).fetchone()
+        return Entry(*row) if row else None
+
+    def _insert(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            marks = ", ".join("?" * len(rows[0]))
+            self.sql.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)

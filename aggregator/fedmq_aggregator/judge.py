@@ -1,0 +1,99 @@
+"""Scores weights on data that the aggregator holds."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedmq_shared.examples import Examples
+from fedmq_shared.layout import Weights
+from fedmq_shared.network import Network
+from fedmq_shared.tensors import Array
+
+_BATCH_VALUES = 2**16  # inputs in a batch: small enough that its feature maps stay in the cache
+_PROBE_EXAMPLES = 320
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Score(NamedTuple):
+    accuracy: float  # for a regression, R²
+    quality: float  # minus the loss
+
+
+class Judge:
+    def __init__(self, network: Network, data: Examples) -> None:
+        self._network = network
+        self._data = data
+        self._batch_size = max(1, _BATCH_VALUES // data.inputs(np.zeros(1, int)).numel())
+
+    @torch.no_grad()
+    def score(self, weights: Weights) -> Score:
+        self._prepare(weights)
+        loss = misses = 0.0
+        for inputs, labels in self._batches(len(self._data)):
+            outputs = self._network.outputs(inputs)
+            loss += float(self._network.loss(outputs, labels)) * len(labels)
+            misses += _misses(outputs.cpu(), labels)
+        labels = self._data.labels
+        worst = labels.size * (float(labels.var()) or 1.0 if self._data.is_regression else 1.0)
+        return Score(_finite(1 - misses / worst), _finite(-loss / len(labels)))
+
+    def gradient(self, weights: Weights) -> Array:
+        """Of the quality."""
+        return self._gradients(weights, len(self._data), [self._network.loss])[0]
+
+    def probe(self, weights: Weights) -> Array:
+        """Rows of gradients on a sample: of the quality and, for a classifier, of the margin.
+
+        The margin is the true class's logit over the mean logit. Wrong labels pull it down hard,
+        whereas they can even improve the loss of a model that is too sure of itself.
+        """
+        classifies = self._network.classifies(torch.from_numpy(self._data.labels))
+        losses = [self._network.loss, _minus_margin] if classifies else [self._network.loss]
+        return self._gradients(weights, min(len(self._data), _PROBE_EXAMPLES), losses)
+
+    def _gradients(self, weights: Weights, count: int, losses: Sequence[Loss]) -> Array:
+        self._prepare(weights)
+        network, total = self._network, np.zeros((len(losses), len(weights.vector)), np.float32)
+        for module in network.module.modules():
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()  # cuDNN has no backward pass in evaluation mode
+        for inputs, labels in self._batches(count):
+            outputs = network.outputs(inputs)
+            for row, loss in zip(total, losses, strict=True):
+                share = loss(outputs, labels) * (len(labels) / count)
+                found = torch.autograd.grad(
+                    share, network.trained, retain_graph=True, materialize_grads=True
+                )
+                row -= network.flatten(gradient.to_dense() for gradient in found)
+        return np.nan_to_num(total, copy=False, posinf=0, neginf=0)
+
+    def _batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Of `count` examples, evenly spread, since the data may be sorted by class."""
+        rows = np.arange(count) * len(self._data) // count
+        for start in range(0, count, self._batch_size):
+            yield self._data.batch(rows[start : start + self._batch_size])
+
+    def _prepare(self, weights: Weights) -> None:
+        self._network.load(weights)
+        self._network.module.eval()
+
+
+def _minus_margin(outputs: Tensor, labels: Tensor) -> Tensor:
+    return outputs.mean() + nn.functional.nll_loss(outputs, labels.to(outputs.device))
+
+
+def _misses(outputs: Tensor, labels: Tensor) -> float:
+    if labels.is_floating_point():
+        return float((outputs.reshape(labels.shape) - labels).square().sum())
+    if outputs.numel() == labels.numel():  # one logit for each yes-or-no label
+        return float(((outputs.reshape(labels.shape) > 0) != labels).sum())
+    return float((outputs.argmax(1) != labels).sum())
+
+
+def _finite(value: float) -> float:
+    return max(value, -1e9) if math.isfinite(value) else -1e9

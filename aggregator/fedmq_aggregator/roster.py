@@ -1,0 +1,32 @@
+"""Who is here and what each is doing. None of it is stored: after a restart, clients say Hello."""
+
+from dataclasses import dataclass
+
+from fedmq_shared.messages import Hello
+
+
+@dataclass
+class Member:
+    instance: int
+    working_on: int = 0  # the round that it joined and has not reported on
+    fetching: bool = False  # its model is on its way
+    expected_bytes: int = 0  # what its download and upload should still take
+
+    def release(self) -> None:
+        self.working_on, self.fetching, self.expected_bytes = 0, False, 0
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self.online: set[str] = set()
+
+    def greet(self, client: str, hello: Hello, working_on: int) -> Member:
+        member = self.members.get(client)
+        if member is None or (member.instance, member.working_on) != (hello.instance, working_on):
+            member = self.members[client] = Member(hello.instance, working_on)
+        self.online.add(client)
+        return member
+
+    def offline(self) -> list[str]:
+        return sorted(self.members.keys() - self.online)

@@ -1,0 +1,61 @@
+"""Makes gain and costs comparable. In raw units the costs dwarf the gain, and everyone quits."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedmq_shared.messages import Telemetry
+
+MEMORY = 0.8
+MOST_GAIN = 4.0
+
+
+def _blend(old: float, new: float) -> float:
+    return MEMORY * old + (1 - MEMORY) * new if old else new
+
+
+def cpu_seconds(telemetry: Telemetry) -> float:
+    return telemetry.cpu_share * telemetry.train_seconds
+
+
+@dataclass
+class Scales:
+    """Running sizes of a usual update. Medians keep one client's report from moving them."""
+
+    gain: float = 0.0
+    transfer_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    norm: float = 0.0
+
+    def observe_gains(self, gains: Sequence[float]) -> None:
+        if gains:
+            self.gain = _blend(self.gain, statistics.fmean(map(abs, gains)))
+
+    def observe_costs(self, reports: Sequence[Telemetry]) -> None:
+        if reports:
+            transfer = statistics.median_low(report.transfer_seconds for report in reports)
+            self.transfer_seconds = _blend(self.transfer_seconds, transfer)
+            compute = statistics.median_low(map(cpu_seconds, reports))
+            self.cpu_seconds = _blend(self.cpu_seconds, compute)
+
+    def observe_norms(self, norms: Sequence[float]) -> None:
+        if moving := [norm for norm in norms if norm]:
+            self.norm = _blend(self.norm, statistics.median_low(moving))
+
+    def relative_gain(self, gain: float) -> float:
+        return max(-MOST_GAIN, min(gain / self.gain, MOST_GAIN)) if self.gain else 0.0
+
+    def relative_costs(self, report: Telemetry) -> tuple[float, float]:
+        """1 for a usual cost. The logarithm keeps a device ten times slower within reach of pay."""
+        return (
+            math.log2(1 + report.transfer_seconds / max(self.transfer_seconds, 1e-6)),
+            math.log2(1 + cpu_seconds(report) / max(self.cpu_seconds, 1e-6)),
+        )
+
+
+def raw_costs(report: Telemetry) -> tuple[float, float]:
+    """The paper's: bandwidth × data, in MB/s × MB, and CPU share × seconds."""
+    megabytes = (report.bytes_up + report.bytes_down) / 1e6
+    communication = megabytes**2 / max(report.transfer_seconds, 1e-3)
+    return min(communication, 1e9), min(cpu_seconds(report), 1e9)

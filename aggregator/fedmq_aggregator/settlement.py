@@ -1,0 +1,154 @@
+"""Closes a round's accounts: screens, averages, values and pays."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedmq_aggregator import averaging
+from fedmq_aggregator.books import Books
+from fedmq_aggregator.contribution import Contribution
+from fedmq_aggregator.features import FeatureBoard
+from fedmq_aggregator.global_model import GlobalModel, Step
+from fedmq_aggregator.ledger import Entry
+from fedmq_aggregator.scales import cpu_seconds, raw_costs
+from fedmq_aggregator.screening import Screen
+from fedmq_aggregator.valuation import VALUATIONS, Move
+from fedmq_shared import payoff
+from fedmq_shared.layout import Weights
+from fedmq_shared.messages import Telemetry, Terms, Verdict
+from fedmq_shared.settings import Settings
+from fedmq_shared.tensors import Tensors
+
+if TYPE_CHECKING:
+    from fedmq_aggregator.judge import Judge
+
+MOST_NORMS = 4.0  # a longer update is scaled down to this many usual ones
+
+
+@dataclass
+class Arrival:
+    """An update on its way to the ledger."""
+
+    client: str
+    joined: int
+    terms: Terms
+    telemetry: Telemetry | None = None
+    contribution: Contribution | None = None
+    features: Tensors = field(default_factory=dict)
+    verdict: Verdict = "accepted"
+    reason: str = ""
+
+
+class Settler:
+    def __init__(self, model: GlobalModel, books: Books, judge: Judge | None) -> None:
+        self.features = FeatureBoard()
+        self._model = model
+        self._books = books
+        self._judge = judge
+        self._screen = Screen(judge, model) if judge else None
+
+    def settle(
+        self, arrivals: Sequence[Arrival], round_: int, settings: Settings
+    ) -> tuple[list[Entry], Step | None]:
+        """The round's ledger entries, and the step that the model took, if it took one."""
+        scales = self._books.scales
+        sound = [arrival.contribution for arrival in arrivals if arrival.contribution]
+        scales.observe_norms([update.norm for update in sound])
+        scales.observe_costs([arrival.telemetry for arrival in arrivals if arrival.telemetry])
+        objections: dict[str, str] = {}
+        if sound and self._screen and settings.screening:
+            objections = self._screen.review(sound, self._books.accounts)
+        move = self.move([u for u in sound if u.client not in objections], settings)
+        gains = self.value(move, settings)
+        scales.observe_gains(gains)
+        worth = {u.client: (p, q) for u, p, q in zip(move.updates, move.shares, gains, strict=True)}
+
+        entries = []
+        for arrival in arrivals:
+            if arrival.client in objections:
+                arrival.verdict, arrival.reason = "screened", objections[arrival.client]
+            entries.append(
+                self.entry(arrival, round_, *worth.get(arrival.client, (0, 0)), settings)
+            )
+            self._book(arrival, entries[-1])
+        return entries, self._advance(move, settings) if move.updates else None
+
+    def move(self, updates: Sequence[Contribution], settings: Settings) -> Move:
+        claims = [account.examples for account in self._books.accounts.values()]
+        median, usual = statistics.median_low(claims or [1]), self._books.scales.norm or 1.0
+        examples = [
+            averaging.believed_examples(u.examples, median, u.norm / usual, settings.count_cap)
+            for u in updates
+        ]
+        shares = averaging.shares(examples, [update.staleness for update in updates])
+        if settings.screening:
+            excesses = (max(1.0, update.norm / (MOST_NORMS * usual)) for update in updates)
+            shares = [share / excess for share, excess in zip(shares, excesses, strict=True)]
+        master = self._model.master
+        extras = master.extras | averaging.mean_extras(updates, shares)
+        return Move(Weights(master.vector, extras), updates, shares)
+
+    def value(self, move: Move, settings: Settings) -> list[float]:
+        if self._judge is None or not move.updates:
+            return [0.0] * len(move.updates)
+        # Momentum moves the model whoever joined, so nobody is paid or blamed for it.
+        coasted = move.start.vector + np.float32(settings.server_momentum) * self._model.velocity
+        from_there = Move(Weights(coasted, move.start.extras), move.updates, move.shares)
+        return VALUATIONS[settings.valuation](from_there, self._judge)
+
+    def entry(
+        self, arrival: Arrival, round_: int, share: float, raw_gain: float, settings: Settings
+    ) -> Entry:
+        account, scales = self._books.accounts[arrival.client], self._books.scales
+        terms, report, update = arrival.terms, arrival.telemetry, arrival.contribution
+        relative = settings.units == "relative"
+        gain = scales.relative_gain(raw_gain) if relative else raw_gain
+        earned = arrival.verdict == "accepted"
+        bonus = float(payoff.bonus(terms, account.rate_when_joined)) if earned else 0.0
+        costs = (scales.relative_costs if relative else raw_costs)(report) if report else (0.0, 0.0)
+        return Entry(
+            round_,
+            arrival.client,
+            arrival.joined,
+            arrival.verdict,
+            arrival.reason[:200],
+            update.examples if update else 0,
+            update.staleness if update else 0,
+            share,
+            raw_gain,
+            gain,
+            *costs,
+            terms.alpha,
+            terms.beta,
+            terms.gamma,
+            bonus,
+            payoff.pay(terms, gain, bonus),
+            int(account.in_good_standing),
+            *(report or ()),
+        )
+
+    def _book(self, arrival: Arrival, entry: Entry) -> None:
+        account = self._books.accounts[arrival.client]
+        account.settled = max(account.settled, arrival.joined)
+        account.paid += entry.pay
+        if arrival.telemetry:
+            account.compute_seconds += cpu_seconds(arrival.telemetry)
+        if arrival.verdict == "accepted":
+            self.features.post(arrival.client, arrival.features)
+        elif not account.in_good_standing:
+            self.features.withdraw(arrival.client)
+
+    def _advance(self, move: Move, settings: Settings) -> Step:
+        model = self._model
+        return model.advance(
+            averaging.weighted_sum(move.updates, move.shares, model.layout.size),
+            {k: v for k, v in move.start.extras.items() if v is not model.master.extras[k]},
+            settings.server_momentum,
+            settings.weight_average,
+            settings.density_down / self._books.pressures.tightening(),
+        )

@@ -1,0 +1,54 @@
+"""summary.json: the run's results for people and scripts. The database is the record."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedmq_aggregator.database import Database
+from fedmq_shared.files import replacing
+
+FORMAT = 1
+FILE = "summary.json"
+
+
+def write_summary(
+    folder: Path,
+    database: Database,
+    *,
+    test_accuracy: float | None,
+    model_bytes: int,
+    kinds: Mapping[str, str],
+) -> None:
+    books = database.books()
+    clients = [
+        {
+            "name": name,
+            "kind": kinds.get(name, "honest"),
+            "examples": account.examples,
+            "compute_seconds": account.compute_seconds,
+            "paid": account.paid,
+        }
+        for name, account in sorted(books.accounts.items(), key=lambda item: by_number(item[0]))
+    ]
+    head = {
+        "format": FORMAT,
+        "test_accuracy": test_accuracy,
+        "model_bytes": model_bytes,
+        "bytes_up": books.bytes_up,
+        "bytes_down": books.bytes_down,
+        "seconds": books.seconds,
+        "ledger_head": books.ledger_head,
+        "clients": clients,
+    }
+    # The rows are copied as text, so that a long run is never held in memory or parsed again.
+    with replacing(folder / FILE) as file:
+        file.write(f'{json.dumps(head)[:-1]},\n"rounds": ['.encode())
+        for number, row in enumerate(database.round_texts()):
+            file.write(f"{',' if number else ''}\n{row}".encode())
+        file.write(b"]}\n")
+
+
+def by_number(name: str) -> tuple[str, int, str]:
+    """A sort key that puts client-2 before client-10."""
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name

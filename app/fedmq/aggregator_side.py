@@ -1,0 +1,151 @@
+"""Puts an aggregator together, for a server or for the simulator."""
+
+import json
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedmq import progress
+from fedmq.result import Result
+from fedmq.tuning import TuningWatcher
+from fedmq_aggregator import summary
+from fedmq_aggregator.admission import check_budget
+from fedmq_aggregator.aggregator import Aggregator
+from fedmq_aggregator.global_model import GlobalModel
+from fedmq_aggregator.judge import Judge
+from fedmq_aggregator.records import ClosedRound
+from fedmq_aggregator.run import Run
+from fedmq_aggregator.store import Store
+from fedmq_broker.node import Node
+from fedmq_shared import tensor_files
+from fedmq_shared.config import write_toml
+from fedmq_shared.examples import Examples
+from fedmq_shared.files import sole_use_of
+from fedmq_shared.network import Network
+from fedmq_shared.settings import Settings
+from fedmq_shared.task import Task
+from fedmq_shared.topics import AGGREGATOR, Address, Topics
+
+log = logging.getLogger("fedmq")
+
+MODEL_FILE = "model.safetensors"
+SETTINGS_FILE = "settings.toml"
+_CHORE_SHARE = 0.02  # of the run's time, at most, for the summary; and as much for the test score
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What an aggregator is given."""
+
+    task: Task
+    validation: Examples | None
+    test: Examples | None = None
+    identity: Mapping[str, object] = field(default_factory=dict)
+    """What must stay the same when the run is resumed, besides the model and validation data."""
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """For summary.json only."""
+
+
+class _Pacer:
+    """Lets a chore run at most once a second, and for a small share of the time."""
+
+    def __init__(self) -> None:
+        self._next = -math.inf
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._next = started + max(1.0, (time.monotonic() - started) / _CHORE_SHARE)
+
+
+class AggregatorSide:
+    def __init__(self, brief: Brief, settings: Settings, store: Store, fresh_id: bytes) -> None:
+        self._brief = brief
+        self._network = Network(brief.task, settings.seed, settings.device, brief.validation)
+        layout = self._network.layout
+        model = GlobalModel(layout, self._network.read(), settings.codec)
+        judge = Judge(self._network, brief.validation) if brief.validation else None
+        if judge is None:
+            log.warning(
+                "There is no validation data, so there is no accuracy, ΔQ or screening. "
+                "Clients are paid the bonus alone."
+            )
+        identity = {
+            **brief.identity,
+            "seed": settings.seed,
+            "codec": settings.codec,
+            "the validation data": brief.validation and brief.validation.fingerprint(),
+        }
+        self.run = Run(settings, model, judge, store, identity, fresh_id)
+        self.node = Node(
+            Aggregator(self.run),
+            Address(Topics(settings.federation), AGGREGATOR),
+            chunk_size=settings.chunk_size,
+            parcel_limit=layout.parcel_limit,
+        )
+        self._test_accuracy: float | None = None
+        self._summarising, self._testing = _Pacer(), _Pacer()
+        tuning = TuningWatcher(self.run)
+        self.run.on_commit += [self._after_round, lambda _: tuning.check()]
+
+    def write_results(self) -> Result:
+        reported, layout = self.run.model.reported, self.run.model.layout
+        folder = self.run.store.folder
+        tensor_files.write(folder / MODEL_FILE, layout.split(reported.vector) | reported.extras)
+        self._test()
+        self._summarise()
+        self._network.load(reported)
+        results = json.loads((folder / summary.FILE).read_text())
+        return Result(self._network.module.eval(), results)
+
+    def _after_round(self, closed: ClosedRound) -> None:
+        progress.show_round(closed.row, self.run.settings.rounds)
+        if self._testing.due():
+            self._test()
+        if self._summarising.due():
+            self._summarise()
+
+    def _test(self) -> None:
+        if self._brief.test:
+            with self._testing.timed():
+                judge = Judge(self._network, self._brief.test)
+                self._test_accuracy = judge.score(self.run.model.reported).accuracy
+
+    def _summarise(self) -> None:
+        with self._summarising.timed():
+            summary.write_summary(
+                self.run.store.folder,
+                self.run.store.database,
+                test_accuracy=self._test_accuracy,
+                model_bytes=self.run.model.layout.dense_bytes,
+                kinds=self._brief.kinds,
+            )
+
+
+@contextmanager
+def open_aggregator(brief: Brief, settings: Settings, fresh_id: bytes) -> Iterator[AggregatorSide]:
+    """On the run's folder, or on a temporary one. An interrupted run leaves its results too."""
+    check_budget(settings, settings.clients or 1)
+    with ExitStack() as stack:
+        folder = settings.out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(sole_use_of(folder))
+        store = stack.enter_context(Store(folder, durable=settings.out is not None))
+        side = AggregatorSide(brief, settings, store, fresh_id)
+        # The broker's URL may hold a password.
+        stored = settings.model_dump(mode="json", exclude={"broker", "out"})
+        write_toml(folder / SETTINGS_FILE, stored)
+        progress.show_start(side.run)
+        try:
+            yield side
+        except KeyboardInterrupt:
+            side.write_results()
+            raise

@@ -1,0 +1,94 @@
+"""The Python API. Its imports are late, so that `import fedmq` does not load PyTorch.
+
+Data is a torch `Dataset`, or any sequence, of (input, label) pairs. Further keywords are the
+settings of docs/settings.md, as in `rounds=50, budget="200kB"`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from fedmq.result import Result
+from fedmq_shared.errors import InputError
+from fedmq_shared.task import Task
+
+if TYPE_CHECKING:
+    from fedmq.aggregator_side import Brief
+    from fedmq_shared.settings import Settings
+
+Folder = str | PathLike[str]
+
+
+def simulate(
+    task: Task,
+    *,
+    clients: Sequence[Any],
+    validation: Any = None,
+    test: Any = None,
+    out: Folder | None = None,
+    **settings: Any,
+) -> Result:
+    """Run a federation on a virtual clock, with a client for each data set in `clients`.
+
+    `validation` decides pay and screening; `test` is only scored. With `out`, the run is kept
+    in that folder, and the same call resumes it.
+    """
+    from fedmq.federation import Federation
+    from fedmq_shared.examples import as_examples
+
+    resolved = _resolved(settings, out=out)
+    if not isinstance(clients, Sequence) or not clients:
+        raise InputError("clients takes a list of data sets, one for each client.")
+    shares = [as_examples(data, f"clients[{index}]") for index, data in enumerate(clients)]
+    return Federation.of(_brief(task, validation, test), shares, resolved).simulate()
+
+
+def run_aggregator(
+    task: Task,
+    *,
+    broker: str,
+    validation: Any = None,
+    test: Any = None,
+    out: Folder | None = None,
+    **settings: Any,
+) -> Result:
+    """Run the aggregator against a broker until its last round; `clients=N` waits for N first."""
+    from fedmq.live_aggregator import aggregate
+
+    resolved = _resolved(settings, broker=broker, out=out)
+    return aggregate(_brief(task, validation, test), resolved)
+
+
+def run_client(
+    task: Task, *, data: Any, name: str, broker: str, out: Folder | None = None, **settings: Any
+) -> None:
+    """Take part with this device's data until the run finishes; `out` keeps the client's state."""
+    from fedmq.live_client import take_part
+    from fedmq_shared.examples import as_examples
+
+    resolved = _resolved(settings, name=name, broker=broker, out=out)
+    take_part(task, as_examples(data, "data"), resolved)
+
+
+def _resolved(settings: Mapping[str, Any], **named: Any) -> Settings:
+    from fedmq_shared.config import resolve
+    from fedmq_shared.settings import Data
+
+    if misplaced := settings.keys() & Data.model_fields.keys():
+        raise InputError(
+            f"{min(misplaced)!r} is for the command line. Here, pass the model and data themselves."
+        )
+    return resolve({**settings, **named})
+
+
+def _brief(task: Task, validation: Any, test: Any) -> Brief:
+    from fedmq.aggregator_side import Brief
+    from fedmq_shared.examples import as_examples
+
+    return Brief(
+        task,
+        None if validation is None else as_examples(validation, "validation"),
+        None if test is None else as_examples(test, "test"),
+    )

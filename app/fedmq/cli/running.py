@@ -1,0 +1,106 @@
+"""The commands that run a federation, or one role in it."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+from fedmq.cli.options import SettingsCommand
+from fedmq_shared import settings as groups
+from fedmq_shared.settings import Settings
+
+RUNS = Path("runs")
+DEMO = {"clients": 4, "rounds": 40, "local_epochs": 2, "budget": "30kB"}
+
+
+def demo(settings: Settings) -> None:
+    """A small real federation on handwritten digits, with no set-up and no network.
+
+    \b
+    Example: fedmq demo
+    """
+    run(settings)
+
+
+def run(settings: Settings) -> None:
+    """Broker, aggregator and clients as processes on this machine. The same --out resumes.
+
+    \b
+    Example: fedmq run --dataset mnist --clients 10 --rounds 100 --out runs/mnist
+    """
+    from fedmq.federation import Federation
+    from fedmq.launcher import run_here
+    from fedmq.progress import show_end
+
+    settings = with_folder(settings)
+    show_end(run_here(Federation.named(settings)).summary, settings.out)
+
+
+def simulate(settings: Settings) -> None:
+    """The same logic on a virtual clock. The same seed gives the same result.
+
+    \b
+    Example: fedmq simulate --clients 20 --bad shifted-labels:4 --slow 4:10
+    """
+    from fedmq.federation import Federation
+    from fedmq.progress import show_end
+
+    settings = with_folder(settings)
+    show_end(Federation.named(settings).simulate().summary, settings.out)
+
+
+def aggregator(settings: Settings) -> None:
+    """The aggregator alone, against a broker. The same --out resumes.
+
+    \b
+    Example: fedmq aggregator --broker mqtt://lab.local --clients 3 --out runs/lab
+    """
+    from fedmq.data.split import Split
+    from fedmq.federation import named_brief
+    from fedmq.live_aggregator import aggregate
+    from fedmq.progress import show_end
+
+    settings = with_folder(settings)
+    show_end(aggregate(named_brief(Split(settings), settings), settings).summary, settings.out)
+
+
+def client(settings: Settings) -> None:
+    """One client, against a broker. It learns how to train from the aggregator.
+
+    \b
+    Example: fedmq client --broker mqtt://lab.local --name pi-1 --shard 0/3 --out state
+    """
+    from fedmq.data.split import Split
+    from fedmq.live_client import shard_of, take_part
+
+    split = Split(settings)
+    task, share = split.task, split.share(*shard_of(settings))
+    del split  # the other clients' data
+    take_part(task, share, settings)
+
+
+def with_folder(settings: Settings) -> Settings:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    fresh = (RUNS / (f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
+    out = settings.out or next(folder for folder in fresh if not folder.exists())
+    return settings.model_copy(update={"out": out})
+
+
+_AGGREGATOR = (
+    groups.General,
+    groups.Data,
+    groups.Rounds,
+    groups.Training,
+    groups.Incentives,
+    groups.Control,
+)
+_SIMULATED = (*_AGGREGATOR, groups.Behaviour)
+_REAL = (*_SIMULATED, groups.Transport)
+_CLIENT = (groups.Identity, groups.General, groups.Data, groups.Behaviour, groups.Transport)
+
+COMMANDS = (
+    SettingsCommand("demo", demo, _REAL, defaults=DEMO),
+    SettingsCommand("run", run, _REAL),
+    SettingsCommand("simulate", simulate, _SIMULATED, also=["chunk_size"]),
+    SettingsCommand("aggregator", aggregator, (*_AGGREGATOR, groups.Transport)),
+    SettingsCommand("client", client, _CLIENT),
+)

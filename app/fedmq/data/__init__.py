@@ -1,0 +1,1 @@
+"""Named data sets, and their split into clients' shares, validation data and test data."""

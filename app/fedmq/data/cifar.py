@@ -1,0 +1,74 @@
+"""CIFAR-10 in the forms that people have it in, none of which is unpickled."""
+
+import io
+import pickletools
+import tarfile
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.tensors import Array
+
+Part = tuple[Array, Array]
+_SHAPE = (3, 32, 32)
+_PIXELS = 3072
+
+
+def find_cifar(folder: Path) -> tuple[Part, Part] | None:
+    """The training and test parts, if `folder` or a folder in it holds them."""
+    for place in (folder, *sorted(path for path in folder.glob("cifar*") if path.is_dir())):
+        try:
+            for suffix, read in ((".bin", _read_binary), ("", _read_python)):
+                if (test := place / f"test_batch{suffix}").is_file():
+                    batches = [read(place / f"data_batch_{n}{suffix}") for n in range(1, 6)]
+                    images, labels = map(np.concatenate, zip(*batches, strict=True))
+                    return (images, labels), read(test)
+            if (place / "train").is_dir() and (place / "test").is_dir():
+                files = {path.as_posix(): path.read_bytes() for path in place.glob("t*/*/*.*")}
+                return _decode(files, "train"), _decode(files, "test")
+            for archive in place.glob("cifar10*.tar.gz"):
+                files = _unpacked(archive)
+                return _decode(files, "train"), _decode(files, "test")
+        except (OSError, ValueError, EOFError, tarfile.TarError) as error:
+            raise InputError(f"Cannot read CIFAR-10 in {place}: {error}. Fetch it again.") from None
+    return None
+
+
+def _read_binary(path: Path) -> Part:
+    rows = np.fromfile(path, np.uint8).reshape(-1, 1 + _PIXELS)
+    return rows[:, 1:].reshape(-1, *_SHAPE), rows[:, 0]
+
+
+def _read_python(path: Path) -> Part:
+    """Picks the pixels and the labels out of a pickle's opcodes, without running them."""
+    pixels, labels, in_labels = b"", [], False
+    for opcode, argument, _ in pickletools.genops(path.read_bytes()):
+        if isinstance(argument, str | bytes):
+            text = argument.encode("latin-1") if isinstance(argument, str) else argument
+            in_labels = text == b"labels"
+            pixels = max(pixels, text, key=len)
+        elif in_labels and opcode.name == "BININT1":
+            labels.append(argument)
+    return np.frombuffer(pixels, np.uint8).reshape(len(labels), *_SHAPE), np.array(labels)
+
+
+def _unpacked(archive: Path) -> dict[str, bytes]:
+    with tarfile.open(archive, "r|gz") as tar:
+        return {entry.name: file.read() for entry in tar if (file := tar.extractfile(entry))}
+
+
+def _decode(files: dict[str, bytes], part: str) -> Part:
+    """Images laid out as PART/CLASS/NAME."""
+    from PIL import Image
+
+    paths = sorted(
+        (path, name)
+        for name in files
+        if (path := PurePosixPath(name)).parent.parent.name == part
+        and path.suffix.lower() in (".jpg", ".jpeg", ".png")
+        and not path.name.startswith(".")
+    )
+    pictures = (Image.open(io.BytesIO(files[name])).convert("RGB") for _, name in paths)
+    images = np.stack([np.asarray(picture) for picture in pictures]).transpose(0, 3, 1, 2)
+    return images, np.unique([path.parent.name for path, _ in paths], return_inverse=True)[1]

@@ -1,0 +1,45 @@
+"""Ways to deal examples out to clients. Each returns a list of row numbers for each client."""
+
+import numpy as np
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.tensors import Array
+
+LEAST_EXAMPLES = 2
+
+
+def partition(labels: Array, clients: int, spec: str, rng: np.random.Generator) -> list[Array]:
+    kind, _, argument = spec.partition(":")
+    needed = clients * max(LEAST_EXAMPLES, int(argument) if kind == "shards" else 0)
+    if len(labels) < needed:
+        raise InputError(
+            f"{len(labels)} training examples are too few for {clients} clients under {spec}; "
+            f"it takes {needed}. Lower --clients, or raise --samples."
+        )
+    rows = rng.permutation(len(labels))
+    if kind == "iid":
+        return np.array_split(rows, clients)
+    if kind == "shards":
+        shards = np.array_split(
+            rows[np.argsort(labels[rows], kind="stable")], clients * int(argument)
+        )
+        hands = rng.permutation(len(shards)).reshape(clients, -1)
+        return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
+    return _dirichlet(rows, labels, clients, float(argument), rng)
+
+
+def _dirichlet(
+    rows: Array, labels: Array, clients: int, concentration: float, rng: np.random.Generator
+) -> list[Array]:
+    """Each class is split in shares drawn from Dirichlet(concentration)."""
+    owners = np.empty(len(labels), np.intp)
+    for label in np.unique(labels):
+        members = rows[labels[rows] == label]
+        cuts = np.cumsum(rng.dirichlet([concentration] * clients))[:-1] * len(members)
+        owners[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
+    counts = np.bincount(owners, minlength=clients)
+    while counts[poorest := counts.argmin()] < LEAST_EXAMPLES:
+        richest = counts.argmax()
+        owners[np.argmax(owners == richest)] = poorest
+        counts[[poorest, richest]] += 1, -1
+    return [np.flatnonzero(owners == client) for client in range(clients)]

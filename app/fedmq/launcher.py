@@ -1,0 +1,125 @@
+"""A real federation on this machine: the aggregator here, the broker and clients as children."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from fedmq.aggregator_side import SETTINGS_FILE, AggregatorSide
+from fedmq.cores import core_count, use_threads
+from fedmq.federation import Federation
+from fedmq.live_aggregator import open_live
+from fedmq.result import Result
+from fedmq_broker.endpoint import Endpoint
+from fedmq_broker.live import LiveDriver
+from fedmq_broker.local import LocalBroker
+from fedmq_broker.process import Child
+from fedmq_shared.errors import FedmqError
+
+log = logging.getLogger("fedmq")
+
+_FAREWELL_SECONDS = 10.0
+_KILLED = {128 + signal.SIGTERM, 128 + 9}
+
+
+class ClientProcesses:
+    """Keeps `fedmq client` processes going: one that is killed is started again."""
+
+    def __init__(
+        self, folder: Path, count: int, threads: int, fail: Callable[[FedmqError], None]
+    ) -> None:
+        self._folder = folder
+        self._count = count
+        self._threads = threads
+        self._fail = fail
+        self._children: dict[int, Child] = {}
+        self._stopping = False
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._lock:
+            self._stopping = True
+        children = list(self._children.values())
+        if error_type is None:  # they leave by themselves, once they have their last receipts
+            all(child.wait(_FAREWELL_SECONDS) is not None for child in children)
+        for child in children:
+            child.release()
+        for child in children:
+            child.wait()
+
+    def start(self, index: int, broker: str) -> None:
+        home = self._folder / "clients" / f"client-{index}"
+        home.mkdir(parents=True, exist_ok=True)
+        flags = {
+            "config": self._folder / SETTINGS_FILE,
+            "shard": f"{index}/{self._count}",
+            "name": home.name,
+            "out": home,
+            "threads": self._threads,
+        }
+        command = [sys.executable, "-P", "-m", "fedmq", "client"]
+        command += [f"--{flag}={value}" for flag, value in flags.items()]
+        with self._lock:
+            if self._stopping:
+                return
+            child = Child(command, home / "client.log", self._environment(broker))
+            self._children[index] = child
+        threading.Thread(target=self._watch, args=(index, broker, child), daemon=True).start()
+
+    def _environment(self, broker: str) -> Mapping[str, str]:
+        # The URL may hold a password, which a command line would show to everyone.
+        return os.environ | {"FEDMQ_BROKER": broker, "OMP_NUM_THREADS": str(self._threads)}
+
+    def _watch(self, index: int, broker: str, child: Child) -> None:
+        status = child.wait()
+        if self._stopping or status == 0:
+            return
+        child.release()
+        if status in _KILLED:
+            log.warning("client-%d was killed; starting it again.", index)
+            self.start(index, broker)
+        else:
+            last_words = child.output().strip().rpartition("\n")[2]
+            self._fail(FedmqError(f"client-{index} stopped: {last_words} See {child.log}."))
+
+
+class Launch:
+    def __init__(self, side: AggregatorSide, broker: str) -> None:
+        settings = side.run.settings
+        count = settings.clients or 1
+        self.side = side
+        self.broker = broker
+        self.driver = LiveDriver(side.node, Endpoint.parse(broker), keepalive=settings.keepalive)
+        threads = settings.threads or max(1, core_count() // count)
+        self.clients = ClientProcesses(side.run.store.folder, count, threads, self.driver.fail)
+        use_threads(threads)
+
+
+@contextmanager
+def open_launch(federation: Federation) -> Iterator[Launch]:
+    """The broker is up; no client is started yet."""
+    with ExitStack() as stack:
+        side = stack.enter_context(open_live(federation.brief, federation.settings))
+        broker = federation.settings.broker or str(stack.enter_context(LocalBroker()).endpoint)
+        launch = Launch(side, broker)
+        stack.enter_context(launch.clients)
+        yield launch
+
+
+def run_here(federation: Federation) -> Result:
+    with open_launch(federation) as launch:
+        if not launch.side.run.finished:
+            count = len(federation.parts)
+            log.info("Starting %d clients against %s.", count, Endpoint.parse(launch.broker))
+            for index in range(count):
+                launch.clients.start(index, launch.broker)
+            launch.driver.run()
+        return launch.side.write_results()

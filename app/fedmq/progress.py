@@ -1,0 +1,55 @@
+"""A line for each round, for a terminal or a log file alike."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fedmq_aggregator.run import Run
+from fedmq_shared.units import format_size
+
+log = logging.getLogger("fedmq")
+
+_MOST_NAMES = 10
+
+
+def show_start(run: Run) -> None:
+    layout, closed = run.model.layout, run.books.round
+    log.info("Model: %s parameters, %s.", f"{layout.size:,}", format_size(layout.dense_bytes))
+    if run.finished:
+        log.info("%s already holds %d rounds. Raise --rounds to go on.", run.store.folder, closed)
+    elif closed:
+        log.info("Resuming %s after round %d.", run.store.folder, closed)
+
+
+def show_round(row: Mapping[str, Any], rounds: int) -> None:
+    joined = [name.removeprefix("client-") for name in row["joined"]]
+    names = " ".join(joined[:_MOST_NAMES]) + (" …" if len(joined) > _MOST_NAMES else "")
+    log.info(
+        "round %*d/%d  accuracy %6s  %9s  α %.2f β %.2f γ %.2f  joined %d of %d%s",
+        len(str(rounds)),
+        row["round"],
+        rounds,
+        _percent(row["accuracy"]),
+        format_size(row["bytes"]),
+        row["alpha"],
+        row["beta"],
+        row["gamma"],
+        len(joined),
+        len(joined) + len(row["skipped"]),
+        f": {names}" if names else "",
+    )
+
+
+def show_end(summary: Mapping[str, Any], folder: object) -> None:
+    log.info(
+        "Test accuracy %s after %d rounds, %s and %.1f s. Results are in %s.",
+        _percent(summary["test_accuracy"]),
+        len(summary["rounds"]),
+        format_size(summary["bytes_up"] + summary["bytes_down"]),
+        summary["seconds"],
+        folder,
+    )
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -1,0 +1,1 @@
+"""The live system's state machines on a virtual clock."""

@@ -1,0 +1,128 @@
+"""Simulated machines, and the broker between them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from fedmq.simulator.clock import Clock
+from fedmq.simulator.workers import Workers
+from fedmq_broker.node import Node, Packet
+from fedmq_shared.machine import Connected, Event, Finished, Tick, Work
+
+
+@dataclass
+class Profile:
+    """About a Raspberry Pi on Wi-Fi."""
+
+    speed: float = 200.0  # examples a second
+    bandwidth: float = 1.25e6  # bytes a second, each way
+    latency: float = 0.01
+
+
+Weather = Callable[[Packet], list[float]]
+"""The extra delay of each copy of a packet that arrives: none if lost, two if repeated."""
+
+
+class Network:
+    """A broker with retained messages and wills. Each host's link carries one packet at a time."""
+
+    def __init__(self, clock: Clock, weather: Weather = lambda _: [0.0]) -> None:
+        self.clock = clock
+        self.weather = weather
+        self._subscribers: dict[str, dict[Host, None]] = {}
+        self._retained: dict[str, Packet] = {}
+
+    def subscribe(self, host: "Host", topics: list[str]) -> None:
+        for topic in topics:
+            self._subscribers.setdefault(topic, {})[host] = None
+            if topic in self._retained:
+                host.download(self._retained[topic], 0.0)
+
+    def unsubscribe(self, host: "Host") -> None:
+        for subscribers in self._subscribers.values():
+            subscribers.pop(host, None)
+
+    def route(self, packet: Packet) -> None:
+        if packet.retain:
+            self._retained[packet.topic] = packet
+        for topic in (packet.topic, packet.topic.rpartition("/")[0] + "/+"):
+            for host in self._subscribers.get(topic, ()):
+                for delay in self.weather(packet):
+                    host.download(packet, delay)
+
+
+class Host:
+    """Drives one node, as `LiveDriver` does in a real run."""
+
+    def __init__(self, network: Network, workers: Workers, profile: Profile) -> None:
+        self.profile = profile
+        self.node: Node | None = None
+        self._network = network
+        self._clock = network.clock
+        self._workers = workers
+        self._will: Packet | None = None
+        self._connection: object | None = None
+        self._free_at = {"up": 0.0, "down": 0.0}
+        self._alarm_at = math.inf
+
+    @property
+    def now(self) -> float:
+        return self._clock.now
+
+    def boot(self, node: Node, will: Packet | None = None) -> None:
+        self.node, self._will = node, will
+        self.connect()
+
+    def crash(self) -> None:
+        self.disconnect()
+        self.node = None
+
+    def connect(self) -> None:
+        if self.node and self._connection is None:
+            self._connection = object()
+            self._network.subscribe(self, self.node.address.subscriptions)
+            self._feed(self.node, Connected())
+
+    def disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection = None
+            self._network.unsubscribe(self)
+            if self._will:
+                self._network.route(self._will)
+
+    def download(self, packet: Packet, delay: float) -> None:
+        if node := self.node:
+            self._carry("down", packet, delay, partial(self._feed, node, packet))
+
+    def _carry(self, way: str, packet: Packet, delay: float, arrive: Callable[[], None]) -> None:
+        connection = self._connection
+        start = max(self._free_at[way], self._clock.now)
+        self._free_at[way] = start + len(packet.payload) / self.profile.bandwidth
+        self._clock.at(
+            self._free_at[way] + self.profile.latency + delay,
+            lambda: arrive() if connection and connection is self._connection else None,
+        )
+
+    def _feed(self, node: Node, stimulus: Packet | Event) -> None:
+        if node is not self.node or node.role.done:
+            return
+        for output in node.handle(stimulus, self._clock.now):
+            if isinstance(output, Work):
+                self._start(node, output)
+            else:
+                self._carry("up", output, 0.0, partial(self._network.route, output))
+        if node.wake_at < self._alarm_at or self._alarm_at <= self._clock.now:
+            self._alarm_at = node.wake_at
+            if node.wake_at < math.inf:
+                self._clock.at(node.wake_at, self._wake)
+
+    def _wake(self) -> None:
+        if self.node and self._alarm_at <= self._clock.now:
+            self._feed(self.node, Tick())
+
+    def _start(self, node: Node, work: Work) -> None:
+        outcome, seconds = self._workers.start(work), work.examples / self.profile.speed
+        self._clock.at(
+            self._clock.now + seconds, lambda: self._feed(node, Finished(outcome(), seconds, 1.0))
+        )

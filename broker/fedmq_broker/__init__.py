@@ -1,0 +1,1 @@
+"""Everything MQTT: the connection, chunked transfer and the local broker. Internal."""

@@ -1,0 +1,83 @@
+"""A private broker on loopback: Mosquitto where it is installed, otherwise amqtt."""
+
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from fedmq_broker.endpoint import Endpoint
+from fedmq_broker.process import Child
+from fedmq_shared.errors import FedmqError
+
+log = logging.getLogger("fedmq")
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 60
+_TUNING = (
+    "allow_anonymous true",
+    "set_tcp_nodelay true",
+    "max_queued_messages 100000",  # 0, for unlimited, is broken in some releases
+)
+
+
+def find_mosquitto() -> str | None:
+    """FEDMQ_MOSQUITTO names the program; set but empty, it asks for amqtt."""
+    name = os.environ.get("FEDMQ_MOSQUITTO", "mosquitto")
+    daemons = os.pathsep.join(["/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin"])
+    return (shutil.which(name) or shutil.which(name, path=daemons)) if name else None
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])
+
+
+class LocalBroker:
+    """`config` replaces our tuning of Mosquitto, a line each."""
+
+    def __init__(self, config: Sequence[str] = _TUNING) -> None:
+        self.endpoint = Endpoint(LOOPBACK, free_port())
+        self._config = config
+        self._folder = tempfile.TemporaryDirectory(prefix="fedmq-broker-")
+        self.child: Child
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.stop()
+        self._folder.cleanup()
+
+    def start(self) -> None:
+        folder = Path(self._folder.name)
+        self.child = Child(self._command(folder), folder / "broker.log")
+        give_up_at = time.monotonic() + _START_SECONDS
+        # Its log is read rather than its port tried, which could be someone else's by now.
+        while " running" not in self.child.output():
+            if not self.child.running or time.monotonic() > give_up_at:
+                self.child.stop()
+                raise FedmqError(
+                    f"The local broker did not start: {self.child.output().strip()[-500:]}\n"
+                    "Mend that, or name a running broker with --broker."
+                )
+            time.sleep(0.01)
+
+    def _command(self, folder: Path) -> list[str]:
+        mosquitto = find_mosquitto()
+        if mosquitto is None:
+            log.warning(
+                "Mosquitto is not installed, so amqtt stands in. "
+                "It is fine for a demo; install Mosquitto for real runs."
+            )
+            return [sys.executable, "-m", "fedmq_broker.stand_in", str(self.endpoint.port)]
+        config = folder / "mosquitto.conf"
+        lines = [f"listener {self.endpoint.port} {LOOPBACK}", *self._config]
+        config.write_text("\n".join(lines) + "\n")
+        return [mosquitto, "-c", str(config)]

@@ -1,0 +1,1 @@
+"""The edge client: it chooses, trains and reports. Internal."""

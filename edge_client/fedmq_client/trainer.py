@@ -1,0 +1,103 @@
+"""Local training with PyTorch."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmq_client.fedfa import FedFA
+from fedmq_client.learner import Learned, Lesson, examples_per_round
+from fedmq_client.sgd import SGD
+from fedmq_client.stages import find_stages
+from fedmq_shared.examples import Examples
+from fedmq_shared.layout import Weights
+from fedmq_shared.messages import Augment, Recipe
+from fedmq_shared.network import Network
+from fedmq_shared.task import Task
+from fedmq_shared.tensors import Array
+
+log = logging.getLogger("fedmq")
+
+
+class Trainer:
+    def __init__(self, task: Task, data: Examples, device: str) -> None:
+        self._task = task
+        self._data = data
+        self._network = Network(task, 0, device, data)
+        self._fedfa: dict[Augment, FedFA | None] = {"none": None}
+        self.layout = self._network.layout
+        self.class_counts = data.class_counts
+        self.examples = len(data)
+
+    @property
+    @torch.no_grad()
+    def outputs(self) -> int:
+        """How many classes the model tells apart."""
+        self._network.module.eval()
+        return self._network.outputs(self._data.inputs(np.zeros(1, int))).numel()
+
+    def initial_weights(self, seed: int) -> Weights:
+        return Network(self._task, seed, "cpu", self._data).read()
+
+    def train(self, lesson: Lesson) -> Learned:
+        network = self._network
+        network.load(lesson.weights)
+        start = network.flatten(network.trained)  # as loaded: a half-precision model rounds it
+        fedfa = self._fedfa_for(lesson.recipe.augment)
+        if fedfa:
+            fedfa.adopt(lesson.features)
+        network.module.train()
+        with fedfa.attached(lesson.rng) if fedfa else nullcontext():
+            self._descend(lesson, fedfa)
+        delta = network.flatten(network.trained)
+        delta -= start
+        changed = {
+            name: values
+            for name, values in network.extras("buffer").items()
+            if not np.array_equal(values, lesson.weights.extras[name])
+        }
+        return Learned(delta, changed, fedfa.statistics() if fedfa else {})
+
+    def _descend(self, lesson: Lesson, fedfa: FedFA | None) -> None:
+        optimiser = SGD(self._network.trained, lesson.recipe, lesson.learning_rate)
+        offset: Tensor | None = None
+        for rows in batches(len(self._data), lesson.recipe, lesson.rng):
+            if lesson.cancelled.is_set():
+                return
+            inputs, labels = self._data.batch(rows)
+            outputs = self._network.outputs(inputs)
+            if lesson.recipe.logit_offset and self._network.classifies(labels):
+                offset = self._log_prior(outputs) if offset is None else offset
+                outputs = outputs + offset
+            loss = self._network.loss(outputs, labels)
+            if fedfa and (penalty := fedfa.end_pass()) is not None:
+                loss = loss + penalty
+            optimiser.step(loss)
+
+    def _log_prior(self, outputs: Tensor) -> Tensor:
+        """Explains the device's own skew, so that the shared weights need not learn it."""
+        counts = np.pad(self.class_counts, (0, outputs.shape[1] - len(self.class_counts))) + 1.0
+        return torch.from_numpy(np.log(counts / counts.max())).to(outputs)
+
+    def _fedfa_for(self, augment: Augment) -> FedFA | None:
+        if augment not in self._fedfa:
+            sample = self._data.inputs(np.zeros(2, int))
+            stages = find_stages(self._network.module, lambda: self._network.outputs(sample))
+            self._fedfa[augment] = FedFA(stages, align=augment == "fedfa+") if stages else None
+            if not stages:
+                log.info("FedFA is off: it follows convolutions, and this model has none.")
+        return self._fedfa[augment]
+
+
+def batches(examples: int, recipe: Recipe, rng: np.random.Generator) -> Iterator[Array]:
+    """Shuffled batches of nearly equal size, so that no last one is too small for BatchNorm."""
+    total = max(2, examples_per_round(examples, recipe))
+    passes = [rng.permutation(examples) for _ in range(math.ceil(total / examples))]
+    count = math.ceil(total / recipe.batch_size)
+    if recipe.batch_size > 1:
+        count = min(count, total // 2)
+    yield from np.array_split(np.concatenate(passes)[:total], count)

@@ -1,0 +1,98 @@
+"""Settings from what a user wrote: flags or keywords over a file, over a preset."""
+
+import codecs
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.files import replacing
+from fedmq_shared.settings import PRESETS, Settings
+
+MAX_FILE = 2**20
+
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+def resolve(
+    given: Mapping[str, Any], file: Path | None = None, defaults: Mapping[str, Any] | None = None
+) -> Settings:
+    values = dict(defaults or {}) | (read_toml(file) if file else {}) | plain_keys(given)
+    if isinstance(values.get("bad"), str):
+        values["bad"] = [values["bad"]]
+    settings = checked(Settings, PRESETS.get(str(values.get("preset")), {}) | values, file)
+    if settings.hard_budget and settings.budget is None:
+        raise InputError("--hard-budget needs a budget to hold. Add one, such as --budget 200kB.")
+    return settings
+
+
+def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = None) -> Checked:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    where = f" (settings file: {file})" if file else ""
+    if problem["type"] == "extra_forbidden":
+        known = [*kind.model_fields, *Settings.model_fields]
+        nearest = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
+        mend = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
+        raise InputError(f"There is no setting {key!r} here{where}. {mend}")
+    if problem["type"] == "missing":
+        raise InputError(f"{key!r} is missing{where}. Add it.")
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    raise InputError(f"{key.replace('_', '-')} cannot be {problem['input']!r}{where}: {reason}.")
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_FILE + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_FILE:
+        raise InputError(f"{file} is over 1 MiB, too large for settings. Check the path.")
+    try:
+        return plain_keys(
+            tomllib.loads(_decoded(content).replace("\r\n", "\n").replace("\r", "\n"))
+        )
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f'{file} is not valid TOML: {error}. Write one key = value a line, with text in "".'
+        ) from None
+
+
+def write_toml(file: Path, values: Mapping[str, Any]) -> None:
+    with replacing(file) as stream:
+        tomli_w.dump({key: value for key, value in values.items() if value is not None}, stream)
+
+
+def plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as the code spells them: `Data-Dir` is `data_dir`."""
+    plain: dict[str, Any] = {}
+    for key, value in values.items():
+        spelled = key.strip().lower().replace("-", "_")
+        if spelled in plain:
+            raise InputError(f"{key!r} is given twice, in different spellings. Keep one.")
+        plain[spelled] = _with_plain_keys(value)
+    return plain
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_plain_keys(item) for item in value]
+    return plain_keys(value) if isinstance(value, dict) else value
+
+
+def _decoded(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")

@@ -1,0 +1,88 @@
+"""Patches to bytes and back.
+
+The gaps between indices, and the levels, are each cut into byte planes. Zstandard's Huffman
+stage codes a plane close to its entropy, and planes that would hold only zeros are left out.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import msgpack
+import numpy as np
+import zstandard
+
+from fedmq_shared.errors import PeerError
+from fedmq_shared.patch import MAX_EXPONENT, MIN_EXPONENT, Patch
+from fedmq_shared.tensors import Array
+from fedmq_shared.wire import Buffer, split_header
+
+_MAX_HEADER = 128
+# Matches in noise cost more than they save, so only long ones are looked for.
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=10)
+
+
+class _Coders(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_coders = _Coders()
+
+
+def pack_patch(patch: Patch) -> bytes:
+    gaps = _planes(np.diff(patch.indices, prepend=-1) - 1)
+    levels = _planes((patch.levels << 1) ^ (patch.levels >> 31))  # zigzag: small either side of 0
+    header = [len(patch.indices), patch.exponent, list(map(len, gaps)), list(map(len, levels))]
+    return b"".join([msgpack.packb(header), *gaps, *levels])
+
+
+def unpack_patch(payload: Buffer, size: int) -> Patch:
+    return unpack_patches(payload, [size])[0]
+
+
+def unpack_patches(payload: Buffer, sizes: Sequence[int]) -> list[Patch]:
+    """Patches that follow one another, for vectors of these sizes."""
+    patches = []
+    rest = memoryview(payload)
+    for size in sizes:
+        header, rest = split_header(rest, _MAX_HEADER)
+        match header:
+            case [int(count), int(exponent), list(gap_planes), list(level_planes)] if (
+                0 <= count <= size and MIN_EXPONENT <= exponent <= MAX_EXPONENT
+            ):
+                gaps, rest = _from_planes(rest, gap_planes, count)
+                zigzag, rest = _from_planes(rest, level_planes, count)
+            case _:
+                raise PeerError("the patch's header does not fit the model")
+        indices = np.cumsum(gaps, dtype=np.int64) + np.arange(count)
+        if count and indices[-1] >= size:
+            raise PeerError("the patch reaches past the end of the model")
+        levels = (zigzag >> 1).view(np.int32) ^ -(zigzag & 1).view(np.int32)
+        patches.append(Patch(indices, levels, exponent))
+    if rest:
+        raise PeerError("bytes follow the patch")
+    return patches
+
+
+def _planes(numbers: Array) -> list[bytes]:
+    words = numbers.astype("<u4")
+    width = (int(words.max(initial=0)).bit_length() + 7) // 8
+    octets = words.view(np.uint8)
+    return [_coders.compressor.compress(octets[plane::4].tobytes()) for plane in range(width)]
+
+
+def _from_planes(data: memoryview, lengths: list[object], count: int) -> tuple[Array, memoryview]:
+    octets = np.zeros(4 * count, np.uint8)
+    for plane, length in enumerate(lengths):
+        if plane > 3 or not isinstance(length, int) or not 0 < length <= len(data):
+            raise PeerError("the patch is cut short")
+        frame, data = data[:length], data[length:]
+        try:
+            # Checked first, so that a small frame cannot claim a large allocation.
+            if not 0 < zstandard.frame_content_size(frame) == count:
+                raise PeerError("a plane of the patch has the wrong length")
+            octets[plane::4] = np.frombuffer(_coders.decompressor.decompress(frame), np.uint8)
+        except zstandard.ZstdError:
+            raise PeerError("a plane of the patch is damaged") from None
+    return octets.view("<u4"), data

@@ -1,0 +1,81 @@
+"""Labelled examples, served in batches."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.tensors import Array, raw_bytes
+from fedmq_shared.wire import digest_of
+
+
+class Examples(ABC):
+    def __init__(self, labels: Array) -> None:
+        self.is_regression = labels.dtype.kind == "f"
+        self.labels = labels.astype(np.float32 if self.is_regression else np.int64)
+
+    @abstractmethod
+    def inputs(self, rows: Array) -> Tensor: ...
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: Array) -> tuple[Tensor, Tensor]:
+        return self.inputs(rows), torch.from_numpy(self.labels[rows])
+
+    @property
+    def class_counts(self) -> Array:
+        if self.is_regression:
+            return np.array([len(self)])
+        return np.bincount(self.labels[self.labels >= 0])
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data. Inputs are left out, as a transform may be random."""
+        return f"{len(self)} examples, labels {digest_of(raw_bytes(self.labels)).hex()}"
+
+
+class ArrayExamples(Examples):
+    """Inputs kept in their compact stored type, and standardised a batch at a time."""
+
+    def __init__(
+        self, values: Array, labels: Array, mean: Array | float = 0.0, spread: Array | float = 1.0
+    ) -> None:
+        super().__init__(labels)
+        self.values = values
+        self.mean = np.asarray(mean, np.float32)
+        self.spread = np.asarray(spread, np.float32)
+
+    def inputs(self, rows: Array) -> Tensor:
+        return torch.from_numpy((self.values[rows].astype(np.float32) - self.mean) / self.spread)
+
+    def subset(self, rows: Array) -> "ArrayExamples":
+        return ArrayExamples(self.values[rows], self.labels[rows], self.mean, self.spread)
+
+
+class DatasetExamples(Examples):
+    """A user's torch `Dataset`, or any sequence, of (input, label) pairs."""
+
+    def __init__(self, dataset: Any, called: str) -> None:
+        try:
+            pairs = (dataset[row] for row in range(len(dataset)))
+            labels = np.array([torch.as_tensor(label).numpy(force=True) for _, label in pairs])
+            if not len(labels):
+                raise InputError(f"{called} is empty. Give it at least one example.")
+            torch.as_tensor(dataset[0][0])
+        except (TypeError, ValueError, RuntimeError, KeyError, NotImplementedError) as error:
+            raise InputError(
+                f"{called} must have a length and give (input, label) pairs of tensors or "
+                f"numbers, but reading it failed: {error}"
+            ) from error
+        super().__init__(labels)
+        self._dataset = dataset
+
+    def inputs(self, rows: Array) -> Tensor:
+        return torch.stack([torch.as_tensor(self._dataset[row][0]) for row in rows.tolist()])
+
+
+def as_examples(data: Any, called: str) -> Examples:
+    return data if isinstance(data, Examples) else DatasetExamples(data, called)

@@ -1,0 +1,121 @@
+"""A user's `nn.Module`, unedited, behind the federation's flat view of its weights."""
+
+import threading
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.examples import Examples
+from fedmq_shared.layout import Layout, Slot, Weights
+from fedmq_shared.task import Task
+from fedmq_shared.tensors import Array, Tensors
+
+_seeding = threading.Lock()
+
+
+class Network:
+    def __init__(self, task: Task, seed: int, device: str, sample: Examples | None) -> None:
+        self._task = task
+        self.device = _checked_device(device)
+        self.module = _build(task, seed).to(self.device)
+        if sample is not None:
+            self._check_fits(sample)  # first, since it gives lazy layers their shapes
+        self._tensors = _distinct_state(self.module)
+        self.layout = Layout(_slot(name, tensor) for name, tensor in self._tensors.items())
+        self.trained = [self._tensors[name] for name in self.layout.spans]
+        if not self.layout.size:
+            raise InputError("The model has nothing to train. Unfreeze at least one parameter.")
+
+    def read(self) -> Weights:
+        return Weights(self.flatten(self.trained), self.extras("frozen", "buffer"))
+
+    def extras(self, *parts: str) -> Tensors:
+        names = (slot.name for slot in self.layout.slots.values() if slot.part in parts)
+        return {name: _to_numpy(self._tensors[name]).copy() for name in names}
+
+    def flatten(self, tensors: Iterable[Tensor | None]) -> Array:
+        """A vector from one tensor for each trained parameter, with zeros for None."""
+        vector = np.empty(self.layout.size, np.float32)
+        for view, tensor in zip(self.layout.split(vector).values(), tensors, strict=True):
+            view[...] = 0 if tensor is None else _to_numpy(tensor)
+        return vector
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        for name, values in (self.layout.split(weights.vector) | weights.extras).items():
+            self._tensors[name].copy_(torch.from_numpy(values))
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        dtype = next(self.module.parameters()).dtype if inputs.is_floating_point() else None
+        outputs: Tensor = self.module(inputs.to(self.device, dtype))
+        return outputs.float()
+
+    def classifies(self, labels: Tensor) -> bool:
+        """Whether outputs are known to be logits, one row an example."""
+        return self._task.loss is None and labels.ndim == 1 and not labels.is_floating_point()
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        labels = labels.to(self.device)
+        if self._task.loss is not None:
+            return self._task.loss(outputs, labels)
+        if labels.is_floating_point():
+            return nn.functional.mse_loss(outputs.reshape(labels.shape), labels)
+        return nn.functional.cross_entropy(outputs, labels)
+
+    @torch.no_grad()
+    def _check_fits(self, examples: Examples) -> None:
+        inputs, labels = examples.batch(np.array([0, examples.labels.argmax() % len(examples)]))
+        self.module.eval()
+        try:
+            self.loss(self.outputs(inputs), labels)
+        except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"The model does not fit the data (inputs of shape {tuple(inputs.shape[1:])}, "
+                f"labels up to {examples.labels.max()}): {error} "
+                "Check the sizes of its first and last layers."
+            ) from error
+
+
+def _build(task: Task, seed: int) -> nn.Module:
+    if isinstance(task.model, nn.Module):
+        raise InputError("Task(model=...) takes a factory: write Task(model=MyNet), not MyNet().")
+    with _seeding, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        module: object = task.model()
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The model factory returned {type(module).__name__}, not an nn.Module.")
+    return module
+
+
+def _checked_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()) or (
+        device.type == "mps" and not torch.backends.mps.is_available()
+    ):
+        raise InputError(f"PyTorch finds no {name} device here. Use --device cpu.")
+    return device
+
+
+def _distinct_state(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own tensors by name; tied weights appear once."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in sorted(module.state_dict(keep_vars=True).items()):
+        if isinstance(tensor, Tensor):
+            first_names.setdefault(id(tensor), (name, tensor))
+    return dict(first_names.values())
+
+
+def _slot(name: str, tensor: Tensor) -> Slot:
+    if tensor.requires_grad and tensor.is_floating_point():
+        return Slot(name, "float32", tuple(tensor.shape), "trained")
+    frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    dtype = _to_numpy(tensor).dtype.name
+    return Slot(name, dtype, tuple(tensor.shape), "frozen" if frozen else "buffer")
+
+
+def _to_numpy(tensor: Tensor) -> Array:
+    # NumPy has no bfloat16, and float32 holds every one exactly.
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,0 +1,206 @@
+"""Every setting, with its default and its line of help.
+
+The command line, settings files, the Python API and docs/settings.md are all made from this.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from fedmq_shared import specs
+from fedmq_shared.messages import Augment, Codec, Recipe
+from fedmq_shared.units import parse_duration, parse_size
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=1e9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+Positive = Annotated[int, Field(gt=0, le=10**9)]
+
+
+def about(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class General(Group):
+    """General"""
+
+    preset: Literal["fedavg", "paper"] | None = about(
+        None, "Start from plain FedAvg, or from the incentive paper to the letter."
+    )
+    seed: int = about(0, "Seeds the model, the split and every choice.", ge=0, lt=2**32)
+    out: Path | None = about(None, "The folder for the run, or for a client's state.")
+    device: Annotated[str, AfterValidator(specs.device)] = about("cpu", "cpu, cuda, cuda:N or mps.")
+    threads: Positive | None = about(None, "Threads for PyTorch; unset, a share of the cores.")
+
+
+class Data(Group):
+    """Data and model"""
+
+    dataset: str = about("digits", "digits, mnist, fashion-mnist or cifar10.")
+    data_dir: Path | None = about(None, "The folder that holds, or is to hold, a named set.")
+    model: str = about("cnn", "mlp, cnn, package.module:factory or file.py:factory.")
+    samples: Positive | None = about(None, "Cap on the training examples in all.")
+    partition: Annotated[str, AfterValidator(specs.partition)] = about(
+        "dirichlet:0.5", "iid, dirichlet:A or shards:K."
+    )
+
+
+class Rounds(Group):
+    """Rounds"""
+
+    clients: Positive | None = about(
+        None, "How many clients to start (10), or for an aggregator to wait for (any)."
+    )
+    rounds: Positive = about(30, "How many rounds to run.")
+    mode: Literal["async", "sync"] = about("async", "sync waits for all who joined.")
+    quorum: Share = about(0.75, "The share of its joiners whose reports close a round.", gt=0)
+    deadline: Duration = about(600.0, "The longest that a round stays open.")
+    decision_window: Duration = about(5.0, "How long a round waits for clients to choose.")
+    max_staleness: Positive = about(100, "Rounds after which a late update expires.", le=1000)
+    server_momentum: Decay = about(0.5, "Momentum on the aggregator's step.")
+    weight_average: Decay = about(0.7, "Decay of the running average that is the reported model.")
+    codec: Codec = about("auto", "auto is sparse and entropy-coded, int8 plain 8-bit.")
+    density_up: Share = about(0.02, "The share of an update's entries that auto sends.", gt=0)
+    density_down: Share = about(0.03, "The share of a global step's entries that auto sends.", gt=0)
+
+
+class Training(Group):
+    """Local training"""
+
+    local_epochs: float = about(1.0, "Passes over a client's data in a round.", gt=0, le=1e6)
+    local_steps: Positive | None = about(None, "Cap on a client's steps in a round.")
+    batch_size: Positive = about(32, "Examples in a step.")
+    learning_rate: Weight = about(0.03, "The first round's SGD learning rate.", gt=0)
+    final_rate: Share = about(0.1, "The last round's share of it; a cosine lies between.")
+    momentum: Decay = about(0.9, "SGD momentum.")
+    weight_decay: Weight = about(0.0, "SGD weight decay.")
+    proximal: Weight = about(0.0, "FedProx's μ: the pull towards the global model.")
+    logit_offset: bool = about(True, "Add the log of a client's class counts to its logits.")
+    augment: Augment = about("fedfa", "FedFA feature augmentation; fedfa+ adds alignment.")
+
+
+class Incentives(Group):
+    """Pay and screening"""
+
+    valuation: Literal["gradient", "accuracy", "shapley"] = about(
+        "gradient", "How ΔQ is found: one gradient, the paper's accuracy difference, or Shapley."
+    )
+    units: Literal["relative", "raw"] = about(
+        "relative", "relative scales gains and costs to be comparable; raw is the paper's."
+    )
+    screening: bool = about(True, "Keep the updates of clients in bad standing out of the model.")
+    count_cap: float = about(4.0, "Example counts are believed up to this many medians.", ge=1)
+    alpha: Weight = about(0.5, "α at rest: the weight of the gain ΔQ.")
+    beta: Weight = about(0.3, "β at rest: the weight of communication cost.")
+    gamma: Weight = about(0.2, "γ at rest: the weight of compute cost.")
+
+
+class Control(Group):
+    """Thresholds and steps (these can change while a run goes on)"""
+
+    budget: Size | None = about(None, "Threshold on bytes a round: all clients, both directions.")
+    hard_budget: bool = about(False, "Admit clients and meter transfers so no round exceeds it.")
+    beta_step: Weight = about(0.3, "How far β moves in a round at twice the budget.")
+    beta_rule: Literal["raise", "lower"] = about("raise", "Which way; lower is the paper's sign.")
+    give_way: Weight = about(0.5, "How much α and γ yield to communication load.")
+    compute_budget: Duration | None = about(None, "Threshold on clients' CPU time a round.")
+    gamma_step: Weight = about(0.2, "How far γ moves in a round at twice the compute budget.")
+    accuracy_window: Positive = about(5, "Rounds over which accuracy is watched.", le=1000)
+    accuracy_drop: Share = about(0.005, "The fall over that window that raises α.")
+    alpha_step: Weight = about(0.05, "How far α rises in a round of falling accuracy.")
+    participation: Share = about(0.42, "The share of clients that the base bonus aims to draw.")
+    bonus_step: Weight = about(0.3, "How fast the base bonus follows a shortfall.")
+    seldom_rate: Share = about(0.6, "The join rate under which a client is offered more.")
+    seldom_bonus: Weight = about(1.0, "λ: the extra bonus for each unit under that rate.")
+    max_weight: Weight = about(3.0, "The most that any rule adds to a weight or the bonus.")
+
+
+class Behaviour(Group):
+    """Client behaviour"""
+
+    policy: Annotated[str, AfterValidator(specs.policy)] = about(
+        "dqn", "dqn, always, random:P, or threshold (join when recent payoff was positive)."
+    )
+    min_battery: float | None = about(None, "Skip under this charge, in percent.", ge=0, le=100)
+    max_temperature: float | None = about(None, "Skip above this temperature, in °C.")
+    daily_bytes: Size | None = about(None, "Skip rounds that would pass this many bytes in 24 h.")
+    bad: tuple[Annotated[str, AfterValidator(specs.bad)], ...] = about(
+        (), f"KIND:N makes N clients misbehave: {', '.join(specs.BAD_KINDS)}."
+    )
+    slow: Annotated[str, AfterValidator(specs.slow)] | None = about(
+        None, "N:FACTOR makes N clients compute FACTOR times more slowly."
+    )
+
+
+class Transport(Group):
+    """Transport"""
+
+    broker: str | None = about(None, "mqtt://host:port or mqtts://host:port.")
+    federation: Annotated[str, AfterValidator(specs.name)] = about(
+        "default", "Keeps federations on one broker apart."
+    )
+    chunk_size: Size = about(262_144, "The largest piece of a model in one message.", ge=1024)
+    keepalive: Duration = about(30.0, "MQTT keepalive.", ge=1, le=65535)
+
+
+class Identity(Group):
+    """One client"""
+
+    name: Annotated[str, AfterValidator(specs.name)] | None = about(
+        None, "The client's name; unset, client-I with --shard, else the host's name."
+    )
+    shard: Annotated[str, AfterValidator(specs.shard)] | None = about(
+        None, "I/N takes part I, from 0, of a data set split N ways."
+    )
+
+
+GROUPS = (General, Data, Rounds, Training, Incentives, Control, Behaviour, Transport, Identity)
+
+
+class Settings(
+    Identity, Transport, Behaviour, Control, Incentives, Training, Rounds, Data, General
+):
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(
+            self.local_epochs,
+            self.local_steps,
+            self.batch_size,
+            self.momentum,
+            self.weight_decay,
+            self.proximal,
+            self.logit_offset,
+            self.augment,
+            self.codec,
+        )
+
+
+_PLAIN: dict[str, object] = {
+    "mode": "sync",
+    "codec": "dense",
+    "augment": "none",
+    "screening": False,
+    "logit_offset": False,
+    "weight_average": 0.0,
+    "server_momentum": 0.0,
+}
+PRESETS: dict[str, dict[str, object]] = {
+    "fedavg": _PLAIN | {"policy": "always"},
+    "paper": _PLAIN
+    | {
+        "valuation": "accuracy",
+        "units": "raw",
+        "beta_rule": "lower",
+        "give_way": 0.0,
+        "bonus_step": 0.0,
+        "learning_rate": 0.01,
+        "final_rate": 1.0,
+    },
+}

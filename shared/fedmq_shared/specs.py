@@ -1,0 +1,76 @@
+"""Checks for the settings that are written as short texts, such as `dirichlet:0.5`.
+
+Each returns the text in its plain form, so that its users can simply split it.
+"""
+
+import re
+
+from fedmq_shared.topics import is_name
+
+BAD_KINDS = (
+    "shifted-labels",
+    "random-labels",
+    "zero",
+    "noise",
+    "echo",
+    "sign-flip",
+    "inflated-count",
+)
+_NUMBER = r"(\d{1,9}\.?\d*|\.\d+)"
+_WHOLE = r"(\d{1,9})"
+
+
+def _match(pattern: str, text: str, mend: str) -> re.Match[str]:
+    match = re.fullmatch(pattern, text.lower().replace(" ", ""))
+    if match is None:
+        raise ValueError(mend)
+    return match
+
+
+def partition(text: str) -> str:
+    mend = "use iid, dirichlet:A with A above 0, or shards:K with K at least 1"
+    match = _match(f"iid|dirichlet:{_NUMBER}|shards:{_WHOLE}", text, mend)
+    if float(match[1] or match[2] or 1) == 0:
+        raise ValueError(mend)
+    return match[0]
+
+
+def policy(text: str) -> str:
+    mend = "use dqn, always, threshold, or random:P with P from 0 to 1"
+    match = _match(f"dqn|always|threshold|random:{_NUMBER}", text, mend)
+    if float(match[1] or 0) > 1:
+        raise ValueError(mend)
+    return match[0]
+
+
+def bad(text: str) -> str:
+    mend = f"use KIND:N, where KIND is one of {', '.join(BAD_KINDS)}"
+    return _match(f"({'|'.join(BAD_KINDS)}):{_WHOLE}", text, mend)[0]
+
+
+def slow(text: str) -> str:
+    mend = "use N:FACTOR with a factor of at least 1, such as 4:10"
+    match = _match(f"{_WHOLE}:{_NUMBER}", text, mend)
+    if float(match[2]) < 1:
+        raise ValueError(mend)
+    return match[0]
+
+
+def shard(text: str) -> str:
+    mend = "use I/N with I from 0 to N − 1, such as 0/3"
+    match = _match(f"{_WHOLE}/{_WHOLE}", text, mend)
+    if int(match[1]) >= int(match[2]):
+        raise ValueError(mend)
+    return match[0]
+
+
+def device(text: str) -> str:
+    return _match(r"cpu|mps|cuda(:\d{1,2})?", text, "use cpu, cuda, cuda:N or mps")[0]
+
+
+def name(text: str) -> str:
+    if not is_name(text):
+        raise ValueError(
+            "use up to 64 letters, digits, '.', '_' and '-', starting with a letter or a digit"
+        )
+    return text

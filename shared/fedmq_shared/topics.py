@@ -1,0 +1,50 @@
+"""The three kinds of topic. A sender's identity is its topic, which a broker's ACL can enforce."""
+
+import re
+from dataclasses import dataclass
+
+AGGREGATOR = "@aggregator"  # a peer name that no client can take
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
+@dataclass(frozen=True)
+class Topics:
+    federation: str
+
+    @property
+    def round(self) -> str:
+        return f"fedmq/{self.federation}/round"
+
+    def up(self, client: str) -> str:
+        return f"fedmq/{self.federation}/up/{client}"
+
+    def down(self, client: str) -> str:
+        return f"fedmq/{self.federation}/down/{client}"
+
+
+@dataclass(frozen=True)
+class Address:
+    """One participant's view of the topics."""
+
+    topics: Topics
+    name: str
+
+    @property
+    def subscriptions(self) -> list[str]:
+        if self.name == AGGREGATOR:
+            return [self.topics.up("+")]
+        return [self.topics.down(self.name), self.topics.round]
+
+    def topic_to(self, peer: str) -> str:
+        return self.topics.down(peer) if self.name == AGGREGATOR else self.topics.up(self.name)
+
+    def sender_of(self, topic: str) -> str | None:
+        if self.name != AGGREGATOR:
+            return AGGREGATOR
+        client = topic.rpartition("/")[2]
+        return client if is_name(client) else None
