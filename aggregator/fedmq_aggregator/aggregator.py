@@ -13,6 +13,7 @@ from fedmq_aggregator.open_round import OpenRound
 from fedmq_aggregator.roster import Member, Roster
 from fedmq_aggregator.run import Run
 from fedmq_aggregator.settlement import Arrival
+from fedmq_shared import wire
 from fedmq_shared.codec import estimated_size
 from fedmq_shared.errors import FedmqError
 from fedmq_shared.machine import (
@@ -62,6 +63,10 @@ class Aggregator:
         self._last_close = (0.0, 0, 0)  # the time, and the meter's bytes sent and received
         self._empty_rounds = 0
         self._failures = 0
+        self._granted = (
+            0  # where the meter's freight will stand once all who were admitted are done
+        )
+        self._announcement_size = 0
         self._last_model: Model | None = None
         self._actions: list[Action] = []
 
@@ -101,6 +106,8 @@ class Aggregator:
             log.warning("Turned %s away: its model is not the federation's.", client)
             self._actions.append(Send(client, Mismatch(run.model.layout.pack())))
             return
+        if client not in self._roster.online:  # it got the retained announcement uncounted
+            self.meter.sent += self._announcement_size
         account = run.books.accounts.setdefault(client, Account())
         account.examples = hello.examples
         claimed = hello.working_on if hello.run == run.id else 0
@@ -136,7 +143,7 @@ class Aggregator:
         round_.stop_waiting_for(client)
         if working_on == round_.number:
             round_.choices.setdefault(client, Join(working_on, None, None))
-        if working_on == round_.number or (working_on and self._is_last(round_)):
+        if working_on == round_.number or (working_on and round_.awaits_all):
             if client not in round_.applicants:
                 round_.awaited.add(client)
         elif not working_on and client not in round_.choices and client not in round_.arrivals:
@@ -286,8 +293,10 @@ class Aggregator:
         accounts, members = self.run.books.accounts, self._roster.members
         queue = sorted(applicants, key=lambda client: (accounts[client].admitted, client))
         costs = {client: self._cost_of(client, join) for client, join in applicants.items()}
-        owed = sum(members[client].expected_bytes for client in self._roster.online)
+        most_owed = sum(members[client].expected_bytes for client in self._roster.online)
+        owed = max(0, min(self._granted - self.meter.freight, most_owed))
         places = admission.admitted(queue, costs.__getitem__, self.meter.room - owed)
+        self._granted = self.meter.freight + owed + sum(costs[client] for client in places)
         for client in queue:
             if client in places:
                 self._serve(client, applicants[client], round_)
@@ -320,19 +329,20 @@ class Aggregator:
 
     def _open(self, now: float) -> None:
         run, settings = self.run, self.run.settings
+        last = run.books.round + 1 >= settings.rounds
         idle_seconds = min(2.0 ** min(self._empty_rounds - 2, 10), MOST_IDLE_SECONDS)
         self._round = round_ = OpenRound(
             number=run.books.round + 1,
             terms=run.terms,
-            quorum=settings.quorum if settings.mode == "async" else 1.0,
+            quorum=settings.quorum if settings.mode == "async" and not last else 1.0,
             opened_at=now,
             deadline=now + settings.deadline,
             decide_by=now + settings.decision_window,
             idle_until=now + idle_seconds * bool(self._empty_rounds),
             undecided=set(),
+            # The last round, so that nobody works unpaid; a metered one, to leave no room unused.
+            awaits_all=last or settings.hard_budget,
         )
-        if self._is_last(round_):  # it waits for all, so that nobody works unpaid
-            round_.quorum = 1.0
         for client in sorted(self._roster.online):
             self._expect(client, round_)
         self.meter.ceiling, self.meter.starved = math.inf, False
@@ -340,9 +350,6 @@ class Aggregator:
             allowance = admission.parcel_allowance(settings.budget, len(self._roster.members))
             self.meter.ceiling = sum(self._last_close[1:]) + allowance
         self._announce(now)
-
-    def _is_last(self, round_: OpenRound) -> bool:
-        return round_.number >= self.run.settings.rounds
 
     def _announce(self, now: float) -> None:
         run, round_ = self.run, self._round
@@ -360,5 +367,6 @@ class Aggregator:
             run.learning_rate,
             run.density,
         )
+        self._announcement_size = len(wire.encode(announcement))
         self._actions.append(Announce(announcement, len(self._roster.online)))
         self.done = run.finished

@@ -7,6 +7,8 @@ from fedmq_aggregator.control import Pressures
 from fedmq_aggregator.scales import Scales
 from fedmq_shared.payoff import FIRST_JOIN_RATE
 
+LEAST_REPUTATION = -0.45  # two objections take a newcomer under it, and four a veteran
+
 
 @dataclass
 class Account:
@@ -14,6 +16,8 @@ class Account:
     join_rate: float = FIRST_JOIN_RATE
     rate_when_joined: float = FIRST_JOIN_RATE
     reputation: float = 0.0
+    descent: float = 0.0  # running means of the evidence that screening finds
+    signal: float | None = None
     settled: int = 0  # the latest round that it joined and has a ledger entry for
     admitted: int = 0  # the latest round in which it was given the model
     upload_bytes: int = 0
@@ -22,7 +26,7 @@ class Account:
 
     @property
     def in_good_standing(self) -> bool:
-        return self.reputation >= 0
+        return self.reputation > LEAST_REPUTATION
 
 
 @dataclass

@@ -12,7 +12,7 @@ from fedmq_shared.messages import Terms
 from fedmq_shared.settings import Settings
 from fedmq_shared.units import format_size
 
-AIM = 0.85  # of the budget, since single rounds scatter about the mean
+AIM = 0.8  # of the budget, since single rounds scatter about the mean
 HARD_AIM = 1.5  # of a hard budget: with a short queue, admission always has someone to admit
 ALPHA_RELAXES = 0.8
 LEAST_JOINERS = 2
@@ -42,6 +42,7 @@ class Pressures:
     communication: float = 0.0
     compute: float = 0.0
     bonus: float = 0.0
+    last_demand: float = 0.0
     recent_accuracy: list[float] = field(default_factory=list)
 
     def terms(self, settings: Settings) -> Terms:
@@ -82,12 +83,17 @@ class Pressures:
 
     def _on_load(self, signals: Signals, settings: Settings) -> str:
         aim = (settings.budget or math.inf) * (HARD_AIM if settings.hard_budget else AIM)
-        step = settings.beta_step * _excess(signals.demand, aim)
+        # Two rounds' mean: those who join one round tend to rest in the next.
+        load, self.last_demand = (
+            (signals.demand + (self.last_demand or signals.demand)) / 2,
+            signals.demand,
+        )
+        step = settings.beta_step * _excess(load, aim)
         self.communication = _bounded(self.communication + step, settings)
         if settings.budget is None:
             return "there is no budget"
         return (
-            f"load {format_size(signals.demand)} is {'over' if step > 0 else 'under'} "
+            f"load {format_size(load)} is {'over' if step > 0 else 'under'} "
             f"the aim of {format_size(aim)} for a budget of {format_size(settings.budget)}"
         )
 

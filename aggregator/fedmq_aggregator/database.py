@@ -16,13 +16,13 @@ from fedmq_shared.errors import FedmqError, InputError
 FORMAT = 1
 FILE = "run.sqlite"
 
-_ENTRY = ", ".join(Entry._fields)
+_ENTRY, _CHOICE, _CHANGE = (", ".join(kind._fields) for kind in (Entry, Choice, Change))
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (key TEXT PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE rounds (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
-CREATE TABLE choices (round, {", ".join(Choice._fields)}, PRIMARY KEY (round, client)) WITHOUT ROWID;
-CREATE TABLE changes (round, {", ".join(Change._fields)});
+CREATE TABLE choices (round, {_CHOICE}, PRIMARY KEY (round, client)) WITHOUT ROWID;
+CREATE TABLE changes (round, {_CHANGE});
 CREATE TABLE ledger (number INTEGER PRIMARY KEY, {_ENTRY}, hash, UNIQUE (client, joined));
 PRAGMA user_version = {FORMAT};
 COMMIT;

@@ -1,7 +1,7 @@
 """Scores weights on data that the aggregator holds."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,11 @@ from fedmq_shared.layout import Weights
 from fedmq_shared.network import Network
 from fedmq_shared.tensors import Array
 
-_BATCH_VALUES = 2**16  # inputs in a batch: small enough that its feature maps stay in the cache
+_BATCH_VALUES = 2**17  # inputs in a batch: small enough that its feature maps stay in the cache
+_MOST_BATCHES_KEPT = 32
 _PROBE_EXAMPLES = 320
 
+Batch = tuple[Tensor, Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -28,6 +30,7 @@ class Judge:
     def __init__(self, network: Network, data: Examples) -> None:
         self._network = network
         self._data = data
+        self._kept: dict[int, list[Batch]] = {}
         self._batch_size = max(1, _BATCH_VALUES // data.inputs(np.zeros(1, int)).numel())
 
     @torch.no_grad()
@@ -72,11 +75,16 @@ class Judge:
                 row -= network.flatten(gradient.to_dense() for gradient in found)
         return np.nan_to_num(total, copy=False, posinf=0, neginf=0)
 
-    def _batches(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _batches(self, count: int) -> Iterable[Batch]:
         """Of `count` examples, evenly spread, since the data may be sorted by class."""
-        rows = np.arange(count) * len(self._data) // count
-        for start in range(0, count, self._batch_size):
-            yield self._data.batch(rows[start : start + self._batch_size])
+        if count not in self._kept:
+            rows = np.arange(count) * len(self._data) // count
+            parts = np.array_split(rows, math.ceil(count / self._batch_size))
+            batches = map(self._data.batch, parts)
+            if len(parts) > _MOST_BATCHES_KEPT:
+                return batches
+            self._kept[count] = list(batches)
+        return self._kept[count]
 
     def _prepare(self, weights: Weights) -> None:
         self._network.load(weights)

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     gamma: float = 0.0
     bonus: float = 0.0
     pay: float = 0.0
-    good_standing: int = 0
+    reputation: float = 0.0
     bytes_down: int = 0
     bytes_up: int = 0
     transfer_seconds: float = 0.0
@@ -45,12 +45,12 @@ class Entry(NamedTuple):
     def receipt(self) -> Receipt:
         return Receipt(
             self.joined,
+            self.round,
             self.verdict,
             self.gain,
             self.bonus,
             self.communication,
             self.compute,
-            bool(self.good_standing),
             self.reason,
         )
 

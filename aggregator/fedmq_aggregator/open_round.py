@@ -21,6 +21,8 @@ class OpenRound:
     idle_until: float
     """When it may close with nothing in it, so that idle clients cannot use up the rounds."""
     undecided: set[str]
+    awaits_all: bool
+    """Whether clients still at work on earlier rounds count among its joiners."""
     awaited: set[str] = field(default_factory=set)
     reports: int = 0
     choices: dict[str, Join | Skip] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class OpenRound:
 
     def arrived(self, arrival: Arrival) -> None:
         self.arrivals[arrival.client] = arrival
-        self.reports += arrival.joined == self.number
+        self.reports += arrival.joined == self.number or self.awaits_all
         self.stop_waiting_for(arrival.client)
 
     def stop_waiting_for(self, client: str) -> None:

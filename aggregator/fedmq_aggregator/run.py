@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
@@ -52,13 +51,11 @@ class Run:
 
     @property
     def learning_rate(self) -> float:
-        settings = self.settings
-        cosine = (1 + math.cos(math.pi * self.books.round / max(1, settings.rounds - 1))) / 2
-        return settings.learning_rate * (settings.final_rate + (1 - settings.final_rate) * cosine)
+        return self.settings.learning_rate_in(self.books.round + 1)
 
     @property
     def density(self) -> float:
-        return self.settings.density_up / self.books.pressures.tightening()
+        return self.settler.density(self.settings.density_up)
 
     def begin(self) -> None:
         """Commit that the first round is open, and to whom, so that a restart need not gather."""

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from fedmq_shared.messages import Telemetry
 
-MEMORY = 0.8
+MEMORY = 0.9
+GAIN_MEMORY = 0.98  # long, since late gains are mostly noise that should not be magnified
 MOST_GAIN = 4.0
 
 
-def _blend(old: float, new: float) -> float:
-    return MEMORY * old + (1 - MEMORY) * new if old else new
+def _blend(old: float, new: float, memory: float = MEMORY) -> float:
+    return memory * old + (1 - memory) * new if old else new
 
 
 def cpu_seconds(telemetry: Telemetry) -> float:
@@ -30,7 +31,7 @@ class Scales:
 
     def observe_gains(self, gains: Sequence[float]) -> None:
         if gains:
-            self.gain = _blend(self.gain, statistics.fmean(map(abs, gains)))
+            self.gain = _blend(self.gain, statistics.fmean(map(abs, gains)), GAIN_MEMORY)
 
     def observe_costs(self, reports: Sequence[Telemetry]) -> None:
         if reports:

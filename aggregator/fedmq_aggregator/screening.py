@@ -1,122 +1,104 @@
 """Keeps harmful and worthless updates out of the model.
 
-An update is judged by its direction alone, at the version that it was trained from. So neither
-its size, its claimed examples nor its lateness count against it.
+Each test asks for evidence that is bad in itself and far worse than the other clients'. So an
+odd model or data set, on which honest updates all look bad, cannot get everyone screened.
 """
 
-from __future__ import annotations
-
 import math
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fedmq_aggregator.books import Account
 from fedmq_aggregator.contribution import Contribution
-from fedmq_aggregator.global_model import GlobalModel
-from fedmq_shared.tensors import Array
+from fedmq_aggregator.evidence import Evidence, Examiner
 
-if TYPE_CHECKING:
-    from fedmq_aggregator.judge import Judge
-
-VERSIONS_KEPT = 8
-REPUTATION_MEMORY = 0.5
-LEAST_MARGIN = -0.13
-LEAST_DESCENT = -0.02
-MOST_ECHO = 0.6
+REPUTATION_MEMORY = 0.7
+EVIDENCE_MEMORY = 0.75
+MARGIN_SLACK, DESCENT_SLACK = 0.15, 0.06
+USUAL_DESCENT = 0.04
+MOST_ECHO, USUAL_ECHO = 0.9, 0.4
 NOISE_SIGMAS = 2.5
-LEAST_SIZE_FOR_NOISE = 10_000  # in fewer dimensions, chance alone gives large cosines
+LARGE = 10_000  # parameters; among fewer, chance alone gives larger cosines
 
 
-class Evidence(NamedTuple):
-    descent: float | None
-    """The cosine with the quality's gradient; None if that version's is no longer kept."""
-    margin: float
-    """The cosine with the margin's gradient."""
-    echo: float
-    """The share of the update that lies in the span of recent versions, which anyone can copy."""
+class Limits(NamedTuple):
+    least_margin: float
+    least_descent: float
+    descent_to_return: float  # from bad standing
+    least_signal: float
+    most_echo: float
 
 
-def objection(evidence: Evidence, size: int) -> str | None:
-    if evidence.margin < LEAST_MARGIN:
+def limits_among(latest: Sequence[Evidence], accounts: Sequence[Account], size: int) -> Limits:
+    chance = max(1.0, (LARGE / size) ** 0.25)
+    echoes_are_rare = np.quantile([evidence.echo for evidence in latest], 0.25) < USUAL_ECHO
+    usual_signal = np.median([a.signal for a in accounts if a.signal is not None] or [0])
+    descents = [account.descent for account in accounts]
+    still_learning = np.quantile(descents, 0.75) > USUAL_DESCENT  # later, honest ones go uphill too
+    return Limits(
+        _far_below((evidence.margin for evidence in latest), chance * MARGIN_SLACK),
+        _far_below(descents, chance * DESCENT_SLACK) if still_learning else -math.inf,
+        min(0.0, float(np.median(descents))) - chance * DESCENT_SLACK / 6,
+        min(NOISE_SIGMAS / math.sqrt(size), float(usual_signal) / 3),
+        MOST_ECHO if echoes_are_rare and size >= LARGE / 10 else math.inf,
+    )
+
+
+def _far_below(values: Iterable[float], slack: float) -> float:
+    """Below both zero and the median. The spread is the upper half's, which cheats do not widen."""
+    median, upper = np.quantile(list(values), [0.5, 0.75], method="higher").tolist()
+    return float(min(0.0, median) - max(slack, 3 * (upper - median)))
+
+
+def note(evidence: Evidence, account: Account) -> None:
+    """One honest update often points a little uphill, or nowhere, so those two are averaged."""
+    if evidence.descent is not None:
+        signal = math.hypot(evidence.descent, evidence.margin)
+        rate = 1 - EVIDENCE_MEMORY
+        account.descent += rate * (evidence.descent - account.descent)
+        known = signal if account.signal is None else account.signal
+        account.signal = known + rate * (signal - known)
+
+
+def objection(evidence: Evidence | None, account: Account, limits: Limits) -> str | None:
+    if evidence is None:
+        return "it is empty"
+    if evidence.margin < limits.least_margin:
         return "it contradicts the validation labels"
-    if evidence.echo > MOST_ECHO:
+    if evidence.echo > limits.most_echo:
         return "it repeats recent global steps"
-    if evidence.descent is None:
-        return None
-    if evidence.descent < LEAST_DESCENT:
-        return "it points uphill on the validation loss"
-    sigmas = math.hypot(evidence.descent, evidence.margin) * math.sqrt(size)
-    if size >= LEAST_SIZE_FOR_NOISE and sigmas < NOISE_SIGMAS:
-        return "it cannot be told from noise"
+    least_descent = limits.least_descent if account.in_good_standing else limits.descent_to_return
+    if account.descent < least_descent:
+        return "its sender's updates point uphill on the validation loss"
+    if account.signal is not None and account.signal < limits.least_signal:
+        return "its sender's updates cannot be told from noise"
     return None
 
 
 class Screen:
-    def __init__(self, judge: Judge, model: GlobalModel) -> None:
-        self._judge = judge
-        self._model = model
-        self._probes: deque[tuple[int, Array]] = deque(maxlen=VERSIONS_KEPT)
-        self._directions = np.zeros((VERSIONS_KEPT, model.layout.size), np.float32)
-        self._inverse_gram = np.zeros((VERSIONS_KEPT, VERSIONS_KEPT))
+    def __init__(self, examiner: Examiner, size: int) -> None:
+        self._examiner = examiner
+        self._size = size
+        self._latest: dict[str, Evidence] = {}
 
     def review(
         self, updates: Sequence[Contribution], accounts: Mapping[str, Account]
     ) -> dict[str, str]:
         """Moves each sender's reputation, and returns the reason for each update kept out."""
-        self._follow_model()
+        found = {u.client: self._examiner.examine(u) for u in updates if u.norm}
+        for client, evidence in found.items():
+            note(evidence, accounts[client])
+        self._latest |= found
+        latest = list(self._latest.values()) or [Evidence(None, 0, 0)]
+        limits = limits_among(latest, list(accounts.values()), self._size)
         reasons = {}
         for update in updates:
-            account, size = accounts[update.client], self._model.layout.size
-            reason = objection(self._evidence(update), size) if update.norm else "it is empty"
-            if update.norm:
-                LOG.append(
-                    (
-                        update.client,
-                        self._model.version,
-                        update.staleness,
-                        self._evidence(update),
-                        reason,
-                    )
-                )
-            mark = -1 if reason else 1
-            account.reputation += (1 - REPUTATION_MEMORY) * (mark - account.reputation)
+            account = accounts[update.client]
+            reason = objection(found.get(update.client), account, limits)
             if reason or not account.in_good_standing:
                 reasons[update.client] = reason or "its sender is still in bad standing"
+            mark = -1 if reason else 1
+            account.reputation += (1 - REPUTATION_MEMORY) * (mark - account.reputation)
         return reasons
-
-    def _follow_model(self) -> None:
-        model = self._model
-        if self._probes and self._probes[-1][0] == model.version:
-            return
-        self._probes.append((model.version, _unit(self._judge.probe(model.public))))
-        # Row 0 is the weights, and the others are the latest steps, written round a ring.
-        if len(self._probes) > 1:
-            row = 1 + model.version % (VERSIONS_KEPT - 1)
-            self._directions[row] = model.public.vector - self._directions[0]
-        self._directions[0] = model.public.vector
-        gram = (self._directions @ self._directions.T).astype(np.float64)
-        lengths = np.outer(*[np.sqrt(gram.diagonal()) + 1e-30] * 2)
-        self._inverse_gram = np.linalg.pinv(gram / lengths, 1e-4) / lengths
-
-    def _evidence(self, update: Contribution) -> Evidence:
-        own = dict(self._probes).get(self._model.version - update.staleness)
-        descent, *margin = (
-            update.delta.dot(self._probes[0][1] if own is None else own) / update.norm
-        )
-        along = update.delta.dot(self._directions) / update.norm
-        return Evidence(
-            None if own is None else float(descent),
-            float(margin[0]) if margin else 0.0,
-            float(along @ self._inverse_gram @ along),
-        )
-
-
-def _unit(rows: Array) -> Array:
-    rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30
-    return rows
-
-
-LOG = []

@@ -12,6 +12,7 @@ import numpy as np
 from fedmq_aggregator import averaging
 from fedmq_aggregator.books import Books
 from fedmq_aggregator.contribution import Contribution
+from fedmq_aggregator.evidence import Examiner
 from fedmq_aggregator.features import FeatureBoard
 from fedmq_aggregator.global_model import GlobalModel, Step
 from fedmq_aggregator.ledger import Entry
@@ -19,6 +20,7 @@ from fedmq_aggregator.scales import cpu_seconds, raw_costs
 from fedmq_aggregator.screening import Screen
 from fedmq_aggregator.valuation import VALUATIONS, Move
 from fedmq_shared import payoff
+from fedmq_shared.codec import usual_density
 from fedmq_shared.layout import Weights
 from fedmq_shared.messages import Telemetry, Terms, Verdict
 from fedmq_shared.settings import Settings
@@ -50,7 +52,7 @@ class Settler:
         self._model = model
         self._books = books
         self._judge = judge
-        self._screen = Screen(judge, model) if judge else None
+        self._screen = Screen(Examiner(judge, model), model.layout.size) if judge else None
 
     def settle(
         self, arrivals: Sequence[Arrival], round_: int, settings: Settings
@@ -73,7 +75,7 @@ class Settler:
             if arrival.client in objections:
                 arrival.verdict, arrival.reason = "screened", objections[arrival.client]
             entries.append(
-                self.entry(arrival, round_, *worth.get(arrival.client, (0, 0)), settings)
+                self._entry(arrival, round_, *worth.get(arrival.client, (0, 0)), settings)
             )
             self._book(arrival, entries[-1])
         return entries, self._advance(move, settings) if move.updates else None
@@ -101,13 +103,19 @@ class Settler:
         from_there = Move(Weights(coasted, move.start.extras), move.updates, move.shares)
         return VALUATIONS[settings.valuation](from_there, self._judge)
 
-    def entry(
+    def density(self, setting: float | None) -> float:
+        return (setting or usual_density(self._model.layout)) / self._books.pressures.tightening()
+
+    def scaled(self, raw_gain: float, settings: Settings) -> float:
+        return raw_gain if settings.units == "raw" else self._books.scales.relative_gain(raw_gain)
+
+    def _entry(
         self, arrival: Arrival, round_: int, share: float, raw_gain: float, settings: Settings
     ) -> Entry:
         account, scales = self._books.accounts[arrival.client], self._books.scales
         terms, report, update = arrival.terms, arrival.telemetry, arrival.contribution
         relative = settings.units == "relative"
-        gain = scales.relative_gain(raw_gain) if relative else raw_gain
+        gain = self.scaled(raw_gain, settings)
         earned = arrival.verdict == "accepted"
         bonus = float(payoff.bonus(terms, account.rate_when_joined)) if earned else 0.0
         costs = (scales.relative_costs if relative else raw_costs)(report) if report else (0.0, 0.0)
@@ -128,7 +136,7 @@ class Settler:
             terms.gamma,
             bonus,
             payoff.pay(terms, gain, bonus),
-            int(account.in_good_standing),
+            account.reputation,
             *(report or ()),
         )
 
@@ -150,5 +158,5 @@ class Settler:
             {k: v for k, v in move.start.extras.items() if v is not model.master.extras[k]},
             settings.server_momentum,
             settings.weight_average,
-            settings.density_down / self._books.pressures.tightening(),
+            self.density(settings.density_down),
         )

@@ -21,15 +21,18 @@ def named_brief(split: Split, settings: Settings) -> Brief:
 @dataclass(frozen=True)
 class Federation:
     settings: Settings
-    brief: Brief
+    bare_brief: Brief
     shares: Sequence[Examples]
     parts: Sequence[Part]
 
+    @property
+    def brief(self) -> Brief:
+        return replace(self.bare_brief, kinds={part.name: part.kind for part in self.parts})
+
     @classmethod
     def of(cls, brief: Brief, shares: Sequence[Examples], settings: Settings) -> "Federation":
-        parts = cast(settings, len(shares))
-        brief = replace(brief, kinds={part.name: part.kind for part in parts})
-        return cls(settings.model_copy(update={"clients": len(shares)}), brief, shares, parts)
+        settings = settings.model_copy(update={"clients": len(shares)})
+        return cls(settings, brief, shares, cast(settings, len(shares)))
 
     @classmethod
     def named(cls, settings: Settings) -> "Federation":

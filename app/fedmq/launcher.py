@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
 from fedmq.aggregator_side import SETTINGS_FILE, AggregatorSide
+from fedmq.cast import Part
 from fedmq.cores import core_count, use_threads
 from fedmq.federation import Federation
 from fedmq.live_aggregator import open_live
@@ -31,47 +33,54 @@ class ClientProcesses:
     """Keeps `fedmq client` processes going: one that is killed is started again."""
 
     def __init__(
-        self, folder: Path, count: int, threads: int, fail: Callable[[FedmqError], None]
+        self, folder: Path, parts: Sequence[Part], threads: int, fail: Callable[[FedmqError], None]
     ) -> None:
         self._folder = folder
-        self._count = count
+        self._parts = parts
         self._threads = threads
         self._fail = fail
-        self._children: dict[int, Child] = {}
+        self.children: dict[int, Child] = {}
         self._stopping = False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._lock:
             self._stopping = True
-        children = list(self._children.values())
-        if error_type is None:  # they leave by themselves, once they have their last receipts
-            all(child.wait(_FAREWELL_SECONDS) is not None for child in children)
-        for child in children:
+        for child in self.children.values():
             child.release()
-        for child in children:
+        for child in self.children.values():
             child.wait()
 
+    def await_farewells(self) -> None:
+        """After the last round, clients leave by themselves once they have their receipts."""
+        give_up_at = time.monotonic() + _FAREWELL_SECONDS
+        for child in list(self.children.values()):
+            child.wait(max(0.0, give_up_at - time.monotonic()))
+
     def start(self, index: int, broker: str) -> None:
-        home = self._folder / "clients" / f"client-{index}"
+        part, count = self._parts[index], len(self._parts)
+        home = self._folder / "clients" / part.name
         home.mkdir(parents=True, exist_ok=True)
         flags = {
             "config": self._folder / SETTINGS_FILE,
-            "shard": f"{index}/{self._count}",
-            "name": home.name,
+            "shard": f"{index}/{count}",
+            "name": part.name,
             "out": home,
             "threads": self._threads,
+            "slow": f"{count}:{part.slowdown:f}",
         }
+        if part.kind != "honest":
+            flags["bad"] = f"{part.kind}:{count}"
         command = [sys.executable, "-P", "-m", "fedmq", "client"]
         command += [f"--{flag}={value}" for flag, value in flags.items()]
         with self._lock:
             if self._stopping:
                 return
             child = Child(command, home / "client.log", self._environment(broker))
-            self._children[index] = child
+            self.children[index] = child
         threading.Thread(target=self._watch, args=(index, broker, child), daemon=True).start()
 
     def _environment(self, broker: str) -> Mapping[str, str]:
@@ -84,22 +93,23 @@ class ClientProcesses:
             return
         child.release()
         if status in _KILLED:
-            log.warning("client-%d was killed; starting it again.", index)
+            log.warning("%s was killed; starting it again.", self._parts[index].name)
             self.start(index, broker)
         else:
             last_words = child.output().strip().rpartition("\n")[2]
-            self._fail(FedmqError(f"client-{index} stopped: {last_words} See {child.log}."))
+            self._fail(
+                FedmqError(f"{self._parts[index].name} stopped: {last_words} See {child.log}.")
+            )
 
 
 class Launch:
-    def __init__(self, side: AggregatorSide, broker: str) -> None:
+    def __init__(self, side: AggregatorSide, parts: Sequence[Part], broker: str) -> None:
         settings = side.run.settings
-        count = settings.clients or 1
         self.side = side
         self.broker = broker
         self.driver = LiveDriver(side.node, Endpoint.parse(broker), keepalive=settings.keepalive)
-        threads = settings.threads or max(1, core_count() // count)
-        self.clients = ClientProcesses(side.run.store.folder, count, threads, self.driver.fail)
+        threads = settings.threads or max(1, core_count() // len(parts))
+        self.clients = ClientProcesses(side.run.store.folder, parts, threads, self.driver.fail)
         use_threads(threads)
 
 
@@ -109,7 +119,7 @@ def open_launch(federation: Federation) -> Iterator[Launch]:
     with ExitStack() as stack:
         side = stack.enter_context(open_live(federation.brief, federation.settings))
         broker = federation.settings.broker or str(stack.enter_context(LocalBroker()).endpoint)
-        launch = Launch(side, broker)
+        launch = Launch(side, federation.parts, broker)
         stack.enter_context(launch.clients)
         yield launch
 
@@ -122,4 +132,5 @@ def run_here(federation: Federation) -> Result:
             for index in range(count):
                 launch.clients.start(index, launch.broker)
             launch.driver.run()
+            launch.clients.await_farewells()
         return launch.side.write_results()

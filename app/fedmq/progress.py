@@ -1,7 +1,8 @@
 """A line for each round, for a terminal or a log file alike."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from fedmq_aggregator.run import Run
@@ -10,6 +11,17 @@ from fedmq_shared.units import format_size
 log = logging.getLogger("fedmq")
 
 _MOST_NAMES = 10
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Warnings only."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def show_start(run: Run) -> None:

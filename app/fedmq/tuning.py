@@ -10,13 +10,11 @@ from fedmq_aggregator.database import Database
 from fedmq_aggregator.run import Run
 from fedmq_shared.config import read_toml, resolve, write_toml
 from fedmq_shared.errors import InputError
-from fedmq_shared.settings import Control, Settings
+from fedmq_shared.settings import TUNABLE, Settings
 
 log = logging.getLogger("fedmq")
 
 FILE = "tuning.toml"
-FIXED = {"hard_budget"}  # clients learn it only when they are welcomed
-TUNABLE = [key for key in Control.model_fields if key not in FIXED]
 
 
 def retuned(settings: Settings, changes: Mapping[str, Any], clients: int) -> Settings:

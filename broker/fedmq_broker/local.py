@@ -19,7 +19,7 @@ log = logging.getLogger("fedmq")
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 60
-_TUNING = (
+TUNING = (
     "allow_anonymous true",
     "set_tcp_nodelay true",
     "max_queued_messages 100000",  # 0, for unlimited, is broken in some releases
@@ -41,7 +41,7 @@ def free_port() -> int:
 class LocalBroker:
     """`config` replaces our tuning of Mosquitto, a line each."""
 
-    def __init__(self, config: Sequence[str] = _TUNING) -> None:
+    def __init__(self, config: Sequence[str] = TUNING) -> None:
         self.endpoint = Endpoint(LOOPBACK, free_port())
         self._config = config
         self._folder = tempfile.TemporaryDirectory(prefix="fedmq-broker-")

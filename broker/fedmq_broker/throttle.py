@@ -22,6 +22,7 @@ class Throttle:
         self.down = False
         """While true, new connections are refused."""
         self.connections = 0
+        self.used = threading.Event()
         self.bytes_moved = 0
         self._target = (LOOPBACK, port)
         self._server = socket.create_server((LOOPBACK, 0))
@@ -55,6 +56,7 @@ class Throttle:
                 near.close()
                 continue
             self.connections += 1
+            self.used.set()
             for source, sink in ((near, far), (far, near)):
                 self._sockets.add(source)
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

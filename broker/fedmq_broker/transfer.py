@@ -31,10 +31,10 @@ Emit = Callable[[str, Frame], None]
 
 def _affordable(meter: Meter, wanted: int, chunk_size: int) -> int:
     """How many of these bytes the meter has room for, headers included."""
-    room = meter.room - FRAME_OVERHEAD * (1 + wanted // chunk_size)
+    room = meter.room - FRAME_OVERHEAD * (1 + min(wanted, meter.room) // chunk_size)
     if room >= wanted:
         return wanted
-    return int(room) if room >= FRAME_OVERHEAD else 0
+    return int(room) if room >= FRAME_OVERHEAD and meter.room > 0 else 0
 
 
 class Sealed:
@@ -137,6 +137,7 @@ class Sender:
             mark = out.burst if number == len(pieces) else 0
             data = out.payload[start:stop]
             self._emit(peer, Chunk(out.parcel, len(out.payload), start, mark, data))
+        self._meter.freight += size
         self._retry_later(out, now)
         return True
 
@@ -182,6 +183,7 @@ class Receiver:
 
     def receive(self, peer: str, chunk: Chunk, now: float) -> memoryview | None:
         """The whole parcel, if this chunk completes it."""
+        self._meter.freight += len(chunk.data)
         stop = chunk.offset + len(chunk.data)
         if not 0 < chunk.size <= self._size_limit or stop > chunk.size:
             raise PeerError(f"a parcel of {chunk.size} bytes is past the limit, or overflows")

@@ -47,7 +47,7 @@ from fedmq_shared.messages import (
 )
 from fedmq_shared.topics import AGGREGATOR
 
-log = logging.getLogger("fedmq")
+log = logging.getLogger("fedmq.client")
 
 FIRST_PATIENCE, MOST_PATIENCE = 8.0, 60.0
 
@@ -91,6 +91,7 @@ class Client:
         self._announcement: Announcement | None = None
         self._engagement: _Engagement | None = None
         self._last_choice: Join | Skip | None = None
+        self._passed = 0  # the last round that it chose in, or knows to be closed
         self._training: _Engagement | None = None  # outlives an engagement that is called off
         self._greeting = False
         self._patience = FIRST_PATIENCE
@@ -207,7 +208,7 @@ class Client:
     def _enter_run(self, welcome: Welcome) -> Workshop:
         self.interrupt()
         self._disengage()
-        self._last_choice = None
+        self._last_choice, self._passed = None, 0
         self._run = welcome.run
         self._memory.save("run", {"id": np.frombuffer(welcome.run, np.uint8)})
         workshop = Workshop(self._learner, welcome, self._rng.spawn(1)[0])
@@ -234,10 +235,9 @@ class Client:
             or not (announcement and workshop and self._in_step())
         ):
             return
-        if announcement.phase != "open":
+        if announcement.phase != "open" or announcement.round <= self._passed:
             return
-        if self._last_choice and self._last_choice.round >= announcement.round:
-            return
+        self._passed = announcement.round
         expected = self._bytes_last_join or workshop.estimated_bytes(announcement)
         self._last_choice = self.chooser.choose(
             announcement, workshop.replica.version, self.meter.total, expected
@@ -319,6 +319,7 @@ class Client:
         if engagement.update and self._workshop:
             self._workshop.remainder.settle(receipt.verdict)
             self.chooser.learn(receipt)
+        self._passed = max(self._passed, receipt.closed)
         paid = payoff.pay(engagement.announcement.terms, receipt.gain, receipt.bonus)
         note = f" ({receipt.reason})" if receipt.reason else ""
         log.info("Round %d: update %s%s, paid %.3f.", receipt.round, receipt.verdict, note, paid)

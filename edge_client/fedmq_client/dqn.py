@@ -8,7 +8,7 @@ import numpy as np
 from fedmq_shared.tensors import Array, Tensors
 
 HIDDEN = 32
-DISCOUNT = 0.5
+DISCOUNT = 0.2  # at 0.5, clients pass up paying rounds to raise their next bonus
 LEARNING_RATE = 0.01
 TARGET_FOLLOWS = 0.05  # the share of the gap that the target network closes at each step
 _ADAM_MEMORIES = (0.9, 0.99)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from fedmq_shared.tensors import Array, Tensors
 CHANCE = 0.5
 EPSILON = 1e-6
 MOMENTUM = 0.99
+FLAT = 0.01
 
 
 def channel_weights(variances: Array) -> Array:
@@ -26,6 +28,47 @@ def channel_weights(variances: Array) -> Array:
     tamed = variances / (1 + variances)
     total = tamed.sum(axis=-1, keepdims=True)
     return np.where(total > 0, tamed.shape[-1] * tamed / np.maximum(total, 1e-30), 1.0)
+
+
+class _Redraw(torch.autograd.Function):
+    """σ̂·(X − μ)/σ + μ̂ with the gradient through μ, σ and their variances.
+
+    Without that gradient a model learns to outgrow the noise, and diverges. Autograd could find
+    it, but would spend longer on the tiny B×2×C arrays than on the features.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, statistics: Array, noise: Array) -> Tensor:
+        centred = statistics - statistics.mean(axis=0)
+        deviation = np.sqrt(np.square(centred).mean(axis=0) + EPSILON)
+        mean, spread = statistics.swapaxes(0, 1)
+        new_mean, new_spread = (statistics + noise * deviation).swapaxes(0, 1)
+        varied = spread > FLAT  # a flat map has no pattern to rescale, only a gradient to blow up
+        scale = np.where(varied, new_spread / spread, 1)
+        ctx.save_for_backward(features)
+        ctx.small = mean, spread, varied, scale, noise, centred / deviation
+        shift = new_mean - scale * mean
+        return (features * _like(scale, features)).add_(_like(shift, features))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        (features,), (mean, spread, varied, scale, noise, standard) = ctx.saved_tensors, ctx.small
+        by_new_mean = _sums(upstream)
+        by_new_spread = varied * (_sums(upstream * features) - by_new_mean * mean) / spread
+        by_drawn = np.stack([by_new_mean, by_new_spread], axis=1)
+        by_statistics = by_drawn * (1 - scale[:, None]) + (by_drawn * noise).mean(axis=0) * standard
+        by_mean, by_spread = by_statistics.swapaxes(0, 1) / features.shape[2:].numel()
+        slope = by_spread / spread
+        gradient = (upstream * _like(scale, features)).addcmul_(features, _like(slope, features))
+        return gradient.add_(_like(by_mean - slope * mean, features)), None, None
+
+
+def _sums(features: Tensor) -> Array:
+    return features.sum(tuple(range(2, features.ndim)), dtype=torch.float32).numpy(force=True)
+
+
+def _like(values: Array, features: Tensor) -> Tensor:
+    return torch.from_numpy(values.reshape(values.shape + (1,) * (features.ndim - 2))).to(features)
 
 
 class Augmenter:
@@ -42,25 +85,15 @@ class Augmenter:
         return self._running / max(self._mass, EPSILON)
 
     def __call__(self, features: Tensor, rng: np.random.Generator) -> Tensor:
-        # The B×C statistics are tiny, and NumPy handles them with less overhead than PyTorch.
-        space = tuple(range(2, features.ndim))
-        plain = features.detach().float()
-        mean, power = plain.mean(space).numpy(force=True), plain.square().mean(space)
-        spread = np.sqrt(np.maximum(power.numpy(force=True) - mean * mean, 0) + EPSILON)
+        plain, area = features.detach().float(), features.shape[2:].numel()
+        mean, power = _sums(plain) / area, _sums(plain * plain) / area
+        spread = np.sqrt(np.maximum(power - mean * mean, 0) + EPSILON)
         statistics = np.stack([mean, spread], axis=1)
-        centre = statistics.sum(axis=0) / len(statistics)
-        self._running += (1 - MOMENTUM) * (centre - self._running)
+        self._running += (1 - MOMENTUM) * (statistics.mean(axis=0) - self._running)
         self._mass += (1 - MOMENTUM) * (1 - self._mass)
-
-        variance = np.square(statistics - centre).sum(axis=0) / len(statistics)
-        noise = rng.standard_normal(statistics.shape, np.float32)
-        drawn = statistics + noise * np.sqrt((1 + self.weights) * variance)
-        # A map that is flat has no pattern to rescale, only a gradient to blow up.
-        scale = np.where(spread > 10 * EPSILON**0.5, drawn[:, 1] / spread, 1)
-        shift = drawn[:, 0] - scale * mean
-        shape = scale.shape + (1,) * len(space)
-        scale_, shift_ = (torch.from_numpy(a.reshape(shape)).to(features) for a in (scale, shift))
-        return torch.addcmul(shift_, features, scale_)
+        noise = rng.standard_normal(statistics.shape, np.float32) * np.sqrt(1 + self.weights)
+        redrawn: Tensor = _Redraw.apply(features, statistics, noise)
+        return redrawn
 
 
 class FedFA:

@@ -1,7 +1,7 @@
 """The default policy: a DQN learns whether joining pays.
 
 A client gets one sample a round, too few to learn how prices matter. But the payoff is a known
-function of the terms, so replay keeps each join's outcome (gain, standing, costs) and prices it
+function of the terms, so replay keeps each join's outcome (gain, acceptance, costs) and prices it
 afresh under today's terms. A skip is known to pay nothing, so each sample teaches both actions.
 """
 
@@ -17,11 +17,12 @@ SKIP, JOIN = 0, 1
 FORCED_JOINS = 2
 FIRST_EPSILON, LAST_EPSILON, EPSILON_DECAY = 0.5, 0.05, 0.85
 REPLAY_SIZE, REPLAY_STEPS, BATCH = 64, 16, 32
-RECENCY = 0.9  # a sample is drawn this much less often than the one after it
+GAIN_FADES = 0.93  # with each skip: the model moves on, and one bad loss must not last for ever
+RECENCY = 0.85  # a sample is drawn this much less often than the one after it
 
 # An outcome, and the client's running mean of them.
-GAIN, STANDING, COMMUNICATION, COMPUTE = range(4)
-_MEMORY = np.array([0.8, 0.0, 0.7, 0.7])  # standing is a fact, not an estimate
+GAIN, ACCEPTED, COMMUNICATION, COMPUTE = range(4)
+_MEMORY = 0.7
 _STATE_SIZE = 13
 
 
@@ -37,9 +38,10 @@ class LearnedPolicy:
         self._outcomes = np.zeros(1, np.int64)
 
     def choose(self, announcement: Announcement) -> Choice:
+        terms, accuracy = announcement.terms, announcement.accuracy
         if self._outcomes[0]:
-            self._replay_under(announcement)
-        values = self.values(announcement)
+            self._replay_under(terms, accuracy)
+        values = self.values(terms, accuracy)
         epsilon = max(LAST_EPSILON, FIRST_EPSILON * EPSILON_DECAY ** self._choices[0])
         if self._outcomes[0] < FORCED_JOINS:
             join = True
@@ -47,22 +49,24 @@ class LearnedPolicy:
             join = self._rng.random() < 0.5
         else:
             join = values[JOIN] > values[SKIP]
+        if not join:
+            self._recent[GAIN] *= GAIN_FADES
+            self._replay[..., GAIN] *= GAIN_FADES
         self._choices += 1
         self._join_rate[0] = payoff.next_join_rate(self._join_rate[0], join)
         return Choice(join, values)
 
-    def values(self, announcement: Announcement) -> tuple[float, float]:
-        state = self._states(announcement, self._recent[None], self._join_rate)
+    def values(self, terms: Terms, accuracy: float) -> tuple[float, float]:
+        state = self._states(terms, accuracy, self._recent[None], self._join_rate)
         skip, join = self._dqn.online(state)[0].tolist()
         return skip, join
 
     def learn(self, receipt: Receipt) -> None:
-        outcome = np.array(
-            [receipt.gain, receipt.good_standing, receipt.communication, receipt.compute]
-        )
+        accepted = receipt.verdict == "accepted"
+        outcome = np.array([receipt.gain, accepted, receipt.communication, receipt.compute])
         if not self._outcomes[0]:
             self._recent[COMMUNICATION:] = outcome[COMMUNICATION:]
-            self._recent[STANDING] = 1
+            self._recent[ACCEPTED] = 1
         self._replay[1:] = self._replay[:-1].copy()
         self._replay[0] = self._recent, outcome
         self._recent[:] = _blend(self._recent, outcome)
@@ -77,25 +81,24 @@ class LearnedPolicy:
             "outcomes": self._outcomes,
         }
 
-    def _replay_under(self, announcement: Announcement) -> None:
+    def _replay_under(self, terms: Terms, accuracy: float) -> None:
         count = REPLAY_STEPS * BATCH
         ages = (self._rng.geometric(1 - RECENCY, count) - 1) % min(self._outcomes[0], REPLAY_SIZE)
         recent, outcomes = self._replay[ages].swapaxes(0, 1)
         rates = (self._join_rate + self._rng.normal(0, 0.15, count)).clip(0, 1)
-        states = self._states(announcement, recent, rates)
-        rewards = np.stack([np.zeros(count), _payoff(announcement.terms, outcomes, rates)], axis=1)
-        after_skip = self._states(announcement, recent, payoff.next_join_rate(rates, False))
+        states = self._states(terms, accuracy, recent, rates)
+        rewards = np.stack([np.zeros(count), _payoff(terms, outcomes, rates)], axis=1)
+        after_skip = self._states(terms, accuracy, recent, payoff.next_join_rate(rates, False))
         after_join = self._states(
-            announcement, _blend(recent, outcomes), payoff.next_join_rate(rates, True)
+            terms, accuracy, _blend(recent, outcomes), payoff.next_join_rate(rates, True)
         )
         next_states = np.stack([after_skip, after_join], axis=1)
         for batch in np.split(np.arange(count), REPLAY_STEPS):
             self._dqn.learn(states[batch], rewards[batch], next_states[batch])
 
-    def _states(self, announcement: Announcement, recent: Array, join_rates: Array) -> Array:
-        terms = announcement.terms
+    def _states(self, terms: Terms, accuracy: float, recent: Array, join_rates: Array) -> Array:
         states = np.empty((len(recent), _STATE_SIZE))
-        states[:, :6] = (*self._data_features, announcement.accuracy, *terms[:3])
+        states[:, :6] = (*self._data_features, accuracy, *terms[:3])
         states[:, 6:10] = recent
         states[:, 10] = join_rates
         states[:, 11] = payoff.bonus(terms, join_rates)
@@ -109,6 +112,6 @@ def _blend(recent: Array, outcomes: Array) -> Array:
 
 
 def _payoff(terms: Terms, outcomes: Array, join_rates: Array) -> Array:
-    bonus = outcomes[:, STANDING] * payoff.bonus(terms, join_rates)
+    bonus = outcomes[:, ACCEPTED] * payoff.bonus(terms, join_rates)
     earned = payoff.pay(terms, outcomes[:, GAIN], bonus)
     return earned - payoff.cost(terms, outcomes[:, COMMUNICATION], outcomes[:, COMPUTE])

@@ -8,7 +8,7 @@ from fedmq_shared.messages import Codec, Verdict
 from fedmq_shared.patch import EMPTY
 from fedmq_shared.tensors import Array
 
-KEPT = 1.0
+KEPT = 0.9  # a round: what has waited long is out of date
 
 
 class Remainder:

@@ -20,7 +20,7 @@ from fedmq_shared.network import Network
 from fedmq_shared.task import Task
 from fedmq_shared.tensors import Array
 
-log = logging.getLogger("fedmq")
+log = logging.getLogger("fedmq.client")
 
 
 class Trainer:

@@ -10,6 +10,11 @@ from fedmq_shared.tensors import Array
 from fedmq_shared.wire import Buffer
 
 
+def usual_density(layout: Layout) -> float:
+    """2%, or more where that would be so few entries that control messages outweigh them."""
+    return max(0.02, min(1600 / layout.size, 1.0))
+
+
 def compress(vector: Array, codec: Codec, density: float) -> Patch:
     return eight_bit(vector) if codec == "int8" else largest(vector, density)
 

@@ -23,6 +23,10 @@ def resolve(
     given: Mapping[str, Any], file: Path | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     values = dict(defaults or {}) | (read_toml(file) if file else {}) | plain_keys(given)
+    for key, value in values.items():  # TOML and the command line have no null
+        field = Settings.model_fields.get(key)
+        if value == "none" and field and field.default is None:
+            values[key] = None
     if isinstance(values.get("bad"), str):
         values["bad"] = [values["bad"]]
     settings = checked(Settings, PRESETS.get(str(values.get("preset")), {}) | values, file)
@@ -39,7 +43,7 @@ def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = 
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     where = f" (settings file: {file})" if file else ""
     if problem["type"] == "extra_forbidden":
-        known = [*kind.model_fields, *Settings.model_fields]
+        known = _keys_in(kind.model_json_schema())
         nearest = difflib.get_close_matches(key.rpartition(".")[2], known, n=1)
         mend = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
         raise InputError(f"There is no setting {key!r} here{where}. {mend}")
@@ -47,6 +51,11 @@ def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = 
         raise InputError(f"{key!r} is missing{where}. Add it.")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     raise InputError(f"{key.replace('_', '-')} cannot be {problem['input']!r}{where}: {reason}.")
+
+
+def _keys_in(schema: Mapping[str, Any]) -> list[str]:
+    tables = (schema, *schema.get("$defs", {}).values())
+    return [key for table in tables for key in table.get("properties", ())]
 
 
 def read_toml(file: Path) -> dict[str, Any]:

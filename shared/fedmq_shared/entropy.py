@@ -1,9 +1,11 @@
 """Patches to bytes and back.
 
-The gaps between indices, and the levels, are each cut into byte planes. Zstandard's Huffman
-stage codes a plane close to its entropy, and planes that would hold only zeros are left out.
+The gaps between indices are cut into planes of 8 bits, and the levels into planes of 4, two to a
+byte, since most levels carry under two bits. Zstandard's Huffman stage codes each plane close to
+its entropy. Planes that would hold only zeros are left out.
 """
 
+import itertools
 import threading
 from collections.abc import Sequence
 
@@ -31,8 +33,8 @@ _coders = _Coders()
 
 
 def pack_patch(patch: Patch) -> bytes:
-    gaps = _planes(np.diff(patch.indices, prepend=-1) - 1)
-    levels = _planes((patch.levels << 1) ^ (patch.levels >> 31))  # zigzag: small either side of 0
+    gaps = _planes(np.diff(patch.indices, prepend=-1) - 1, 8)
+    levels = _planes((patch.levels << 1) ^ (patch.levels >> 31), 4)  # zigzag: small on both sides
     header = [len(patch.indices), patch.exponent, list(map(len, gaps)), list(map(len, levels))]
     return b"".join([msgpack.packb(header), *gaps, *levels])
 
@@ -51,8 +53,8 @@ def unpack_patches(payload: Buffer, sizes: Sequence[int]) -> list[Patch]:
             case [int(count), int(exponent), list(gap_planes), list(level_planes)] if (
                 0 <= count <= size and MIN_EXPONENT <= exponent <= MAX_EXPONENT
             ):
-                gaps, rest = _from_planes(rest, gap_planes, count)
-                zigzag, rest = _from_planes(rest, level_planes, count)
+                gaps, rest = _from_planes(rest, gap_planes, count, 8)
+                zigzag, rest = _from_planes(rest, level_planes, count, 4)
             case _:
                 raise PeerError("the patch's header does not fit the model")
         indices = np.cumsum(gaps, dtype=np.int64) + np.arange(count)
@@ -65,24 +67,36 @@ def unpack_patches(payload: Buffer, sizes: Sequence[int]) -> list[Patch]:
     return patches
 
 
-def _planes(numbers: Array) -> list[bytes]:
-    words = numbers.astype("<u4")
-    width = (int(words.max(initial=0)).bit_length() + 7) // 8
-    octets = words.view(np.uint8)
-    return [_coders.compressor.compress(octets[plane::4].tobytes()) for plane in range(width)]
+def _planes(numbers: Array, bits: int) -> list[bytes]:
+    words, planes = numbers.astype(np.uint32), []
+    for shift in range(0, int(words.max(initial=0)).bit_length(), bits):
+        plane = (words >> shift).astype(np.uint8)
+        if bits == 4:
+            high, plane = plane[1::2] << 4, plane[::2] & 15
+            plane[: len(high)] |= high
+        planes.append(_coders.compressor.compress(plane.data))
+    return planes
 
 
-def _from_planes(data: memoryview, lengths: list[object], count: int) -> tuple[Array, memoryview]:
-    octets = np.zeros(4 * count, np.uint8)
-    for plane, length in enumerate(lengths):
-        if plane > 3 or not isinstance(length, int) or not 0 < length <= len(data):
+def _from_planes(
+    data: memoryview, lengths: list[object], count: int, bits: int
+) -> tuple[Array, memoryview]:
+    words = np.zeros(count, np.uint32)
+    for shift, length in zip(itertools.count(0, bits), lengths):
+        if shift >= 32 or not isinstance(length, int) or not 0 < length <= len(data):
             raise PeerError("the patch is cut short")
-        frame, data = data[:length], data[length:]
-        try:
-            # Checked first, so that a small frame cannot claim a large allocation.
-            if not 0 < zstandard.frame_content_size(frame) == count:
-                raise PeerError("a plane of the patch has the wrong length")
-            octets[plane::4] = np.frombuffer(_coders.decompressor.decompress(frame), np.uint8)
-        except zstandard.ZstdError:
-            raise PeerError("a plane of the patch is damaged") from None
-    return octets.view("<u4"), data
+        plane, data = _expanded(data[:length], (count * bits + 7) // 8), data[length:]
+        if bits == 4:
+            plane = np.stack([plane & 15, plane >> 4], axis=1).reshape(-1)[:count]
+        words |= plane.astype(np.uint32) << shift
+    return words, data
+
+
+def _expanded(frame: memoryview, size: int) -> Array:
+    try:
+        # Checked first, so that a small frame cannot claim a large allocation.
+        if not 0 < zstandard.frame_content_size(frame) == size:
+            raise PeerError("a plane of the patch has the wrong length")
+        return np.frombuffer(_coders.decompressor.decompress(frame), np.uint8)
+    except zstandard.ZstdError:
+        raise PeerError("a plane of the patch is damaged") from None

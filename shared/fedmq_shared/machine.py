@@ -99,6 +99,8 @@ class Meter:
 
     sent: int = 0
     received: int = 0
+    freight: int = 0
+    """The part of both that was parcels' content."""
     ceiling: float = math.inf
     """Parcels stand still rather than take `total` past this."""
     promised: int = 0

@@ -107,12 +107,12 @@ class Declined(NamedTuple):
 
 class Receipt(NamedTuple):
     round: Count
+    closed: Count  # the round that settled it
     verdict: Verdict
     gain: Real
     bonus: Amount
     communication: Amount
     compute: Amount
-    good_standing: StrictBool
     reason: Text
 
 

@@ -51,7 +51,9 @@ def largest(vector: Array, density: float) -> Patch:
         return EMPTY
     values = vector[indices]
     magnitudes = np.abs(values)
-    step = max(0.8 * float(magnitudes.min()), float(magnitudes.max()) / 2**_EXACT_BITS)
+    # The middle term binds when nearly all is kept, and the least entry says nothing of the rest.
+    least, usual, most = (float(of(magnitudes)) for of in (np.min, np.mean, np.max))
+    step = max(0.8 * least, usual / 4, most / 2**_EXACT_BITS)
     return _quantised(indices, values, step)
 
 

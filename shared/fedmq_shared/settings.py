@@ -3,10 +3,19 @@
 The command line, settings files, the Python API and docs/settings.md are all made from this.
 """
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 from fedmq_shared import specs
 from fedmq_shared.messages import Augment, Codec, Recipe
@@ -26,6 +35,16 @@ def about(default: Any, description: str, **limits: Any) -> Any:
 
 class Group(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_numbers(cls, value: object, about: ValidationInfo) -> object:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(about.field_name)].annotation is not bool
+        ):
+            raise ValueError("it is not a yes-or-no setting")
+        return value
 
 
 class General(Group):
@@ -64,11 +83,14 @@ class Rounds(Group):
     deadline: Duration = about(600.0, "The longest that a round stays open.")
     decision_window: Duration = about(5.0, "How long a round waits for clients to choose.")
     max_staleness: Positive = about(100, "Rounds after which a late update expires.", le=1000)
-    server_momentum: Decay = about(0.5, "Momentum on the aggregator's step.")
-    weight_average: Decay = about(0.7, "Decay of the running average that is the reported model.")
+    server_momentum: Decay = about(0.0, "Momentum on the aggregator's step.")
+    weight_average: Decay = about(0.8, "Decay of the running average that is the reported model.")
     codec: Codec = about("auto", "auto is sparse and entropy-coded, int8 plain 8-bit.")
-    density_up: Share = about(0.02, "The share of an update's entries that auto sends.", gt=0)
-    density_down: Share = about(0.03, "The share of a global step's entries that auto sends.", gt=0)
+    density_up: Annotated[Share, Field(gt=0)] | None = about(
+        None,
+        "The share of an update's entries that auto sends; unset, 2%, or more of a small model.",
+    )
+    density_down: Annotated[Share, Field(gt=0)] | None = about(None, "The same for a global step.")
 
 
 class Training(Group):
@@ -78,7 +100,7 @@ class Training(Group):
     local_steps: Positive | None = about(None, "Cap on a client's steps in a round.")
     batch_size: Positive = about(32, "Examples in a step.")
     learning_rate: Weight = about(0.03, "The first round's SGD learning rate.", gt=0)
-    final_rate: Share = about(0.1, "The last round's share of it; a cosine lies between.")
+    final_rate: Share = about(0.3, "The last round's share of it; a cosine lies between.")
     momentum: Decay = about(0.9, "SGD momentum.")
     weight_decay: Weight = about(0.0, "SGD weight decay.")
     proximal: Weight = about(0.0, "FedProx's μ: the pull towards the global model.")
@@ -107,7 +129,7 @@ class Control(Group):
 
     budget: Size | None = about(None, "Threshold on bytes a round: all clients, both directions.")
     hard_budget: bool = about(False, "Admit clients and meter transfers so no round exceeds it.")
-    beta_step: Weight = about(0.3, "How far β moves in a round at twice the budget.")
+    beta_step: Weight = about(0.15, "How far β moves in a round at twice the budget.")
     beta_rule: Literal["raise", "lower"] = about("raise", "Which way; lower is the paper's sign.")
     give_way: Weight = about(0.5, "How much α and γ yield to communication load.")
     compute_budget: Duration | None = about(None, "Threshold on clients' CPU time a round.")
@@ -116,9 +138,9 @@ class Control(Group):
     accuracy_drop: Share = about(0.005, "The fall over that window that raises α.")
     alpha_step: Weight = about(0.05, "How far α rises in a round of falling accuracy.")
     participation: Share = about(0.42, "The share of clients that the base bonus aims to draw.")
-    bonus_step: Weight = about(0.3, "How fast the base bonus follows a shortfall.")
-    seldom_rate: Share = about(0.6, "The join rate under which a client is offered more.")
-    seldom_bonus: Weight = about(1.0, "λ: the extra bonus for each unit under that rate.")
+    bonus_step: Weight = about(0.12, "How fast the base bonus follows a shortfall.")
+    seldom_rate: Share = about(0.5, "The join rate under which a client is offered more.")
+    seldom_bonus: Weight = about(3.0, "λ: the extra bonus for each unit under that rate.")
     max_weight: Weight = about(3.0, "The most that any rule adds to a weight or the bonus.")
 
 
@@ -143,9 +165,7 @@ class Transport(Group):
     """Transport"""
 
     broker: str | None = about(None, "mqtt://host:port or mqtts://host:port.")
-    federation: Annotated[str, AfterValidator(specs.name)] = about(
-        "default", "Keeps federations on one broker apart."
-    )
+    federation: specs.Name = about("default", "Keeps federations on one broker apart.")
     chunk_size: Size = about(262_144, "The largest piece of a model in one message.", ge=1024)
     keepalive: Duration = about(30.0, "MQTT keepalive.", ge=1, le=65535)
 
@@ -153,7 +173,7 @@ class Transport(Group):
 class Identity(Group):
     """One client"""
 
-    name: Annotated[str, AfterValidator(specs.name)] | None = about(
+    name: specs.Name | None = about(
         None, "The client's name; unset, client-I with --shard, else the host's name."
     )
     shard: Annotated[str, AfterValidator(specs.shard)] | None = about(
@@ -161,12 +181,18 @@ class Identity(Group):
     )
 
 
+# Not hard_budget, which clients learn only when they are welcomed.
+TUNABLE = [key for key in Control.model_fields if key != "hard_budget"]
 GROUPS = (General, Data, Rounds, Training, Incentives, Control, Behaviour, Transport, Identity)
 
 
 class Settings(
     Identity, Transport, Behaviour, Control, Incentives, Training, Rounds, Data, General
 ):
+    def learning_rate_in(self, round_: int) -> float:
+        cosine = (1 + math.cos(math.pi * (round_ - 1) / max(1, self.rounds - 1))) / 2
+        return self.learning_rate * (self.final_rate + (1 - self.final_rate) * cosine)
+
     @property
     def recipe(self) -> Recipe:
         return Recipe(

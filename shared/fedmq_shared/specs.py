@@ -4,10 +4,13 @@ Each returns the text in its plain form, so that its users can simply split it.
 """
 
 import re
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator
 
 from fedmq_shared.topics import is_name
 
-BAD_KINDS = (
+BadKind = Literal[
     "shifted-labels",
     "random-labels",
     "zero",
@@ -15,7 +18,8 @@ BAD_KINDS = (
     "echo",
     "sign-flip",
     "inflated-count",
-)
+]
+BAD_KINDS = get_args(BadKind)
 _NUMBER = r"(\d{1,9}\.?\d*|\.\d+)"
 _WHOLE = r"(\d{1,9})"
 
@@ -68,9 +72,12 @@ def device(text: str) -> str:
     return _match(r"cpu|mps|cuda(:\d{1,2})?", text, "use cpu, cuda, cuda:N or mps")[0]
 
 
-def name(text: str) -> str:
+def _name(text: str) -> str:
     if not is_name(text):
         raise ValueError(
             "use up to 64 letters, digits, '.', '_' and '-', starting with a letter or a digit"
         )
     return text
+
+
+Name = Annotated[str, AfterValidator(_name)]

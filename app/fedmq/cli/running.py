@@ -1,5 +1,6 @@
 """The commands that run a federation, or one role in it."""
 
+import logging
 import time
 from itertools import count
 from pathlib import Path
@@ -44,6 +45,7 @@ def simulate(settings: Settings) -> None:
     from fedmq.federation import Federation
     from fedmq.progress import show_end
 
+    logging.getLogger("fedmq.client").setLevel(logging.WARNING)  # one line a round is enough
     settings = with_folder(settings)
     show_end(Federation.named(settings).simulate().summary, settings.out)
 
@@ -78,11 +80,14 @@ def client(settings: Settings) -> None:
     take_part(task, share, settings)
 
 
-def with_folder(settings: Settings) -> Settings:
+def fresh_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    fresh = (RUNS / (f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
-    out = settings.out or next(folder for folder in fresh if not folder.exists())
-    return settings.model_copy(update={"out": out})
+    candidates = (RUNS / (f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
+    return next(folder for folder in candidates if not folder.exists())
+
+
+def with_folder(settings: Settings) -> Settings:
+    return settings.model_copy(update={"out": settings.out or fresh_folder()})
 
 
 _AGGREGATOR = (
@@ -93,14 +98,14 @@ _AGGREGATOR = (
     groups.Incentives,
     groups.Control,
 )
-_SIMULATED = (*_AGGREGATOR, groups.Behaviour)
-_REAL = (*_SIMULATED, groups.Transport)
+SIMULATED = (*_AGGREGATOR, groups.Behaviour)
+_REAL = (*SIMULATED, groups.Transport)
 _CLIENT = (groups.Identity, groups.General, groups.Data, groups.Behaviour, groups.Transport)
 
 COMMANDS = (
     SettingsCommand("demo", demo, _REAL, defaults=DEMO),
     SettingsCommand("run", run, _REAL),
-    SettingsCommand("simulate", simulate, _SIMULATED, also=["chunk_size"]),
+    SettingsCommand("simulate", simulate, SIMULATED, also=["chunk_size"]),
     SettingsCommand("aggregator", aggregator, (*_AGGREGATOR, groups.Transport)),
     SettingsCommand("client", client, _CLIENT),
 )

@@ -31,13 +31,13 @@ class Network:
         self.clock = clock
         self.weather = weather
         self._subscribers: dict[str, dict[Host, None]] = {}
-        self._retained: dict[str, Packet] = {}
+        self.retained: dict[str, Packet] = {}
 
     def subscribe(self, host: "Host", topics: list[str]) -> None:
         for topic in topics:
             self._subscribers.setdefault(topic, {})[host] = None
-            if topic in self._retained:
-                host.download(self._retained[topic], 0.0)
+            if topic in self.retained:
+                host.download(self.retained[topic], 0.0)
 
     def unsubscribe(self, host: "Host") -> None:
         for subscribers in self._subscribers.values():
@@ -45,7 +45,7 @@ class Network:
 
     def route(self, packet: Packet) -> None:
         if packet.retain:
-            self._retained[packet.topic] = packet
+            self.retained[packet.topic] = packet
         for topic in (packet.topic, packet.topic.rpartition("/")[0] + "/+"):
             for host in self._subscribers.get(topic, ()):
                 for delay in self.weather(packet):
@@ -84,11 +84,11 @@ class Host:
             self._network.subscribe(self, self.node.address.subscriptions)
             self._feed(self.node, Connected())
 
-    def disconnect(self) -> None:
+    def disconnect(self, *, will: bool = True) -> None:
         if self._connection is not None:
             self._connection = None
             self._network.unsubscribe(self)
-            if self._will:
+            if will and self._will:
                 self._network.route(self._will)
 
     def download(self, packet: Packet, delay: float) -> None:

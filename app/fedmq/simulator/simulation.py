@@ -80,11 +80,14 @@ class Simulation:
             host = Host(self.network, workers, Profile(speed=Profile.speed / part.slowdown))
             self.devices.append(Device(learner, part, side.run.settings, host))
 
-    def run(self, devices: Sequence[Device] | None = None) -> Result:
-        """Boot the aggregator and these devices, or all, and run every round."""
+    def switch_on(self, devices: Sequence[Device] | None = None) -> None:
+        """Boot the aggregator and these devices, or all."""
         self.server.boot(self.side.node)
         for device in self.devices if devices is None else devices:
             device.boot()
+
+    def run(self, devices: Sequence[Device] | None = None) -> Result:
+        self.switch_on(devices)
         if not self.clock.run_until(lambda: self.side.node.role.done):
             raise FedmqError("The simulation stalled: no client is left to take part.")
         return self.side.write_results()

@@ -1,0 +1,88 @@
+"""The commands that run experiments on the mechanism."""
+
+from pathlib import Path
+
+import click
+
+from fedmq.cli.options import SettingsCommand
+from fedmq.cli.running import SIMULATED, fresh_folder
+from fedmq_shared.settings import Settings
+
+_FILE = click.argument("file", type=click.Path(path_type=Path))
+_OUT = click.option("--out", type=click.Path(path_type=Path), help="The folder for the results.")
+
+
+@click.command()
+@_FILE
+@_OUT
+@click.option("--real", is_flag=True, help="Use real processes and a broker, not the simulator.")
+@click.option("--seed", type=int, help="Replaces the scenario's seed.")
+def stress(file: Path, out: Path | None, real: bool, seed: int | None) -> None:
+    """Run a scenario and check its expectations. The exit status is 1 if one fails.
+
+    \b
+    Example: fedmq stress scripts/stress/threshold-step.toml
+    """
+    from fedmq.stress.runner import PLOT, run_scenario
+    from fedmq.stress.scenario import load_scenario
+
+    scenario, folder = load_scenario(file), out or fresh_folder()
+    click.echo(scenario.description or file)
+    overrides = {} if seed is None else {"seed": seed}
+    outcomes = run_scenario(scenario, folder, real=real, overrides=overrides)
+    for passed, text in outcomes:
+        click.echo(
+            click.style("pass", fg="green") if passed else click.style("FAIL", fg="red"), nl=False
+        )
+        click.echo(f"  {text}")
+    click.echo(f"The plot is {folder / PLOT}.")
+    raise SystemExit(0 if all(outcome.passed for outcome in outcomes) else 1)
+
+
+@click.command()
+@_FILE
+@_OUT
+def compare(file: Path, out: Path | None) -> None:
+    """Simulate several settings over several seeds. The same --out resumes.
+
+    \b
+    Example: fedmq compare examples/policies.toml --out runs/policies
+    """
+    from fedmq import compare as comparing
+
+    folder = out or fresh_folder()
+    results = comparing.run_comparison(comparing.load_comparison(file), folder)
+    table = comparing.table(results)
+    (folder / "table.md").write_text(table, encoding="utf-8")
+    comparing.plot(results, folder / "accuracy.png")
+    click.echo(f"{table}\nThe table and the plots are in {folder}.")
+
+
+def game(settings: Settings) -> None:
+    """Simulate up to 8 clients, then solve the join/skip game of the round that would follow.
+
+    \b
+    Example: fedmq game --clients 6 --rounds 40
+    """
+    from fedmq.federation import Federation
+    from fedmq.game import play
+    from fedmq.progress import quietly
+
+    with quietly():
+        federation = Federation.named(settings.model_copy(update={"out": None}))
+        (frozen,) = play(federation, [settings.rounds])
+
+    def joiners(profile: int) -> str:
+        return " ".join(frozen.joiners(profile)) or "nobody"
+
+    click.echo(f"Pure Nash equilibria among {len(frozen.payoffs)} profiles, by who joins:")
+    for line in [joiners(profile) for profile in frozen.equilibria()] or ["there is none"]:
+        click.echo(f"  {line}")
+    click.echo(f"Learned: {joiners(frozen.learned)}\nTo gain by leaving the learned choice:")
+    for name, gain in zip(frozen.players, frozen.temptations(frozen.learned), strict=True):
+        click.echo(f"  {name}  {gain:.3f}")
+    regrets = ", ".join(f"{name} {regret:.3f}" for name, regret in frozen.regrets().items())
+    click.echo(f"The most that any client could gain: {regrets}")
+
+
+COMMANDS = (stress, compare, SettingsCommand("game", game, SIMULATED, defaults={"clients": 6}))

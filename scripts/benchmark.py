@@ -1,0 +1,60 @@
+"""Rebuilds the figures in docs/benchmarks.md and prints them as Markdown.
+
+    python scripts/benchmark.py                  everything, in about three hours on one core
+    python scripts/benchmark.py cpu memory       some parts
+
+Simulated runs that have finished under --out are not run again. The parts that involve Flower
+need the `bench` extra, and those on a real broker need Mosquitto and Linux.
+"""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import incentives, learning, overhead, training
+from benchmarks.context import Context
+
+from fedmq.allocator import keep_freed_memory
+
+PARTS: dict[str, Callable[[Context], str]] = {
+    "bytes": learning.bytes_to_accuracy,
+    "measures": learning.measures,
+    "stragglers": learning.stragglers,
+    "mnist": learning.full_mnist,
+    "link": overhead.slow_link,
+    "counters": overhead.counters,
+    "cpu": overhead.cpu,
+    "memory": overhead.memory,
+    "scale": overhead.scale,
+    "step": training.step,
+    "client-memory": training.client_memory,
+    "bad-clients": incentives.bad_clients,
+    "honest-clients": incentives.honest_clients,
+    "cheats": incentives.cheats,
+    "shapley": incentives.shapley,
+    "game": incentives.game,
+    "budget": incentives.budget,
+    "paper": incentives.paper,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--mnist", type=Path, help="its folder; unset, it is downloaded")
+    parser.add_argument("--fashion-mnist", type=Path, help="its folder; unset, it is downloaded")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)!r}")
+    keep_freed_memory()
+    folders = {"mnist": arguments.mnist, "fashion-mnist": arguments.fashion_mnist}
+    for part in arguments.parts or PARTS:
+        report = PARTS[part](Context(arguments.out, folders))
+        print(f"## {part}\n\n{report}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""One process of a Flower federation under measurement, in its fastest mode: `start_server`.
+
+Without training its clients return the weights untouched, which is less work than ours do.
+With training they use our model, optimiser and schedule, as `--preset fedavg` sets them.
+"""
+
+import threading
+import time
+from typing import Any
+
+import numpy as np
+from flwr.client import NumPyClient, start_client
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import ServerConfig, start_server
+from flwr.server.strategy import FedAvg
+
+from benchmarks.job import Job, mark
+
+
+class Training:
+    def __init__(self, job: Job) -> None:
+        from fedmq.federation import Federation
+        from fedmq_aggregator.judge import Judge
+        from fedmq_shared.config import resolve
+        from fedmq_shared.network import Network
+
+        self.settings = resolve(job.data_settings() | {"preset": "fedavg"})
+        self.federation = Federation.named(self.settings)
+        brief = self.federation.brief
+        assert brief.validation
+        self.network = Network(brief.task, job.seed, "cpu", None)
+        self.judge = Judge(self.network, brief.validation)
+
+    def accuracy(self, vector: Any) -> float:
+        from fedmq_shared.layout import Weights
+
+        return self.judge.score(Weights(vector, {})).accuracy
+
+    def fit(self, index: int, vector: Any, round_: int) -> tuple[Any, int]:
+        from fedmq_client.learner import Lesson
+        from fedmq_client.trainer import Trainer
+        from fedmq_shared.layout import Weights
+
+        trainer = Trainer(self.federation.brief.task, self.federation.shares[index], "cpu")
+        rate, rng = self.settings.learning_rate_in(round_), np.random.default_rng([index, round_])
+        lesson = Lesson(Weights(vector, {}), self.settings.recipe, rate, {}, rng, threading.Event())
+        return vector + trainer.train(lesson).delta, trainer.examples
+
+
+def serve(job: Job, training: Training | None) -> None:
+    mark("idle")
+    started = 0.0
+
+    class Marked(FedAvg):  # type: ignore[misc]
+        def initialize_parameters(self, client_manager: Any) -> Any:
+            nonlocal started
+            mark("listening")
+            client_manager.wait_for(job.clients)
+            started = time.monotonic()
+            noise = np.random.default_rng(0).standard_normal(job.parameters, np.float32)
+            return ndarrays_to_parameters([training.network.read().vector if training else noise])
+
+        def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
+            merged, metrics = super().aggregate_fit(server_round, results, failures)
+            accuracy = training and training.accuracy(parameters_to_ndarrays(merged)[0])
+            seconds = time.monotonic() - started
+            mark("round", accuracy=accuracy, seconds=seconds, updates=len(results))
+            return merged, metrics
+
+    strategy = Marked(
+        fraction_evaluate=0,
+        min_fit_clients=job.clients,
+        min_available_clients=job.clients,
+        on_fit_config_fn=lambda round_: {"round": round_},
+    )
+    config = ServerConfig(num_rounds=job.rounds)
+    start_server(server_address=f"127.0.0.1:{job.port}", config=config, strategy=strategy)
+
+
+def take_part(job: Job, training: Training | None) -> None:
+    class Device(NumPyClient):  # type: ignore[misc]
+        def fit(self, parameters: Any, config: Any) -> Any:
+            if training is None:
+                return parameters, 100, {}
+            vector, examples = training.fit(job.indices[0], parameters[0], config["round"])
+            return [vector], examples, {}
+
+    start_client(server_address=f"127.0.0.1:{job.port}", client=Device().to_client(), insecure=True)
+
+
+if __name__ == "__main__":
+    given = Job.from_arguments()
+    (take_part if given.indices else serve)(given, None if given.parameters else Training(given))

@@ -1,0 +1,113 @@
+"""How many bytes, and how much time, it takes to learn."""
+
+import math
+from typing import Any
+
+from benchmarks.context import SKEWED_FASHION, Context, ratio, rounds_until_near, test_accuracy
+from fedmq.compare import Summary, markdown, spread, total_bytes
+from fedmq.federation import Federation
+from fedmq.launcher import run_here
+
+SEEDS = range(3)
+
+
+def _megabytes_until_near(run: Summary, reference: Summary) -> float:
+    rounds = rounds_until_near(run, reference)
+    return sum(row["bytes"] for row in rounds) / 1e6 if rounds else math.inf
+
+
+def _each(values: list[float]) -> str:
+    return ", ".join(f"{value:.3g}" if value < math.inf else "never" for value in values)
+
+
+def bytes_to_accuracy(context: Context) -> str:
+    variants: dict[str, dict[str, Any]] = {
+        "fedavg": {"preset": "fedavg"},
+        "defaults": {},
+        "codec-alone": {"preset": "fedavg", "codec": "auto"},
+    }
+    rows = []
+    for dataset in ("mnist", "fashion-mnist"):
+        common = {"dataset": dataset, "samples": 12000, "clients": 10, "rounds": 100}
+        runs = {n: context.runs(f"{dataset}-{n}", SEEDS, common | v) for n, v in variants.items()}
+        needed = {n: list(map(_megabytes_until_near, runs[n], runs["fedavg"])) for n in variants}
+        for name in variants:
+            reached = max(needed[name]) < math.inf
+            rows.append(
+                {
+                    "data": dataset,
+                    "variant": name,
+                    "MB to the target, by seed": _each(needed[name]),
+                    "times fewer": ratio(needed["fedavg"], needed[name]) if reached else "-",
+                    "MB in all": spread([total_bytes(run) / 1e6 for run in runs[name]]),
+                    "test accuracy, %": test_accuracy(runs[name]),
+                }
+            )
+    return markdown(rows)
+
+
+def measures(context: Context) -> str:
+    """Each cheap measure turned the other way, with the rest at their defaults."""
+    variants: dict[str, dict[str, Any]] = {
+        "honest": {},
+        "no-logit-offset": {"logit_offset": False},
+        "no-weight-average": {"weight_average": 0},
+        "constant-rate": {"final_rate": 1},
+        "server-momentum": {"server_momentum": 0.5},
+        "fedprox": {"proximal": 0.01},
+    }
+    rows = []
+    for name, values in variants.items():
+        runs = context.runs(name, SEEDS, SKEWED_FASHION | values)
+        curves = [[100 * row["accuracy"] for row in run["rounds"]] for run in runs]
+        rows.append(
+            {
+                "variant": name if values else "defaults",
+                "validation, rounds 11 to 30": spread([sum(c[10:30]) / 20 for c in curves]),
+                "validation, rounds 81 to 100": spread([sum(c[80:]) / 20 for c in curves]),
+                "test accuracy, %": test_accuracy(runs),
+            }
+        )
+    return markdown(rows)
+
+
+def stragglers(context: Context) -> str:
+    common = SKEWED_FASHION | {"slow": "4:10", "policy": "always"}
+    runs = {
+        mode: context.runs(f"slow-{mode}", SEEDS, common | {"mode": mode, "rounds": rounds})
+        for mode, rounds in (("sync", 40), ("async", 200))
+    }
+    seconds = {
+        mode: [
+            rounds[-1]["seconds"] if rounds else math.inf
+            for rounds in map(rounds_until_near, runs[mode], runs["sync"])
+        ]
+        for mode in runs
+    }
+    return markdown(
+        [
+            {
+                "mode": f"{mode}, {len(runs[mode][0]['rounds'])} rounds",
+                "seconds to the target, by seed": _each([round(s, 0) for s in seconds[mode]]),
+                "times sooner": ratio(seconds["sync"], seconds[mode]),
+                "seconds in all": spread([run["seconds"] for run in runs[mode]], 0),
+                "test accuracy, %": test_accuracy(runs[mode]),
+            }
+            for mode in runs
+        ]
+    )
+
+
+def full_mnist(context: Context) -> str:
+    """Real processes and a real broker, with every default."""
+    out = context.out / "full-mnist"
+    settings = context.settings(dataset="mnist", clients=10, rounds=100, out=out)
+    run = run_here(Federation.named(settings)).summary
+    row = {
+        "test accuracy, %": test_accuracy([run]),
+        "MB in all": f"{total_bytes(run) / 1e6:.2f}",
+        "joins": sum(len(row["joined"]) for row in run["rounds"]),
+        "skips": sum(len(row["skipped"]) for row in run["rounds"]),
+        "seconds": round(run["seconds"]),
+    }
+    return markdown([row])

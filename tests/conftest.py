@@ -1,0 +1,43 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from fedmq_broker.local import LocalBroker, find_mosquitto
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("FEDMQ_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped, which CI forbids: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def needs_mosquitto():
+    if find_mosquitto() is None:
+        pytest.skip("Mosquitto is not installed")
+
+
+@pytest.fixture
+def needs_mosquitto_sub():
+    if shutil.which("mosquitto_sub") is None:
+        pytest.skip("mosquitto_sub is not installed")
+
+
+@pytest.fixture
+def broker(needs_mosquitto):
+    with LocalBroker() as running:
+        yield running
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)

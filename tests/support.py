@@ -1,0 +1,87 @@
+"""Small models, data and federations that many tests share."""
+
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedmq import Task
+from fedmq.aggregator_side import Brief
+from fedmq.federation import Federation
+from fedmq_aggregator.database import Database
+from fedmq_client.learner import Lesson
+from fedmq_shared.config import resolve
+from fedmq_shared.examples import ArrayExamples
+
+ROOT = Path(__file__).parent.parent
+LINEAR = Task(lambda: nn.Linear(6, 3))
+
+
+def blobs(count, seed=0, shape=(6,)):
+    """Three classes that are easy to tell apart."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(count) % 3
+    centres = np.random.default_rng(99).normal(0, 1.5, (3, *shape))
+    return ArrayExamples((centres[labels] + rng.normal(size=(count, *shape))).astype("f4"), labels)
+
+
+def tiny(clients=3, task=LINEAR, shape=(6,), **settings):
+    shares = [blobs(60, seed, shape) for seed in range(clients)]
+    brief = Brief(task, blobs(90, 100, shape), blobs(90, 101, shape))
+    return Federation.of(
+        brief, shares, resolve({"rounds": 6, "learning_rate": 0.2, "policy": "always"} | settings)
+    )
+
+
+def digits(**settings):
+    return Federation.named(resolve({"model": "mlp", "local_epochs": 2} | settings))
+
+
+def lesson(weights, features=None, seed=0, rate=0.05, **settings):
+    rng = np.random.default_rng(seed)
+    return Lesson(weights, resolve(settings).recipe, rate, features or {}, rng, threading.Event())
+
+
+def entries(folder):
+    with Database(Path(folder), read_only=True) as database:
+        return [entry for entry, _ in database.entries()]
+
+
+def same_weights(one, other):
+    pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
+
+
+def in_background(call, *args, **kwargs):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(call(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def eventually(condition, seconds=90):
+    give_up_at = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < give_up_at, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "fedmq", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)

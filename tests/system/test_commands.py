@@ -1,0 +1,115 @@
+"""The command line, as real processes."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+from support import ROOT, cli, command, eventually
+
+from fedmq_broker.local import LocalBroker
+
+
+def summary(folder):
+    file = folder / "summary.json"
+    return json.loads(file.read_text()) if file.exists() else {"rounds": []}
+
+
+@contextmanager
+def started(arguments, **options):
+    with subprocess.Popen(arguments, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def all_gone(processes):
+    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+
+
+def test_the_demo_learns_digits_and_its_clients_both_join_and_skip(tmp_path):
+    finished = cli("demo", "--out", tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    result = summary(tmp_path)
+    assert result["test_accuracy"] >= 0.93
+    assert all(any(row[key] for row in result["rounds"]) for key in ("joined", "skipped"))
+    assert (
+        sum(row["bytes"] for row in result["rounds"]) == result["bytes_up"] + result["bytes_down"]
+    )
+    assert "α 0.50 β 0.30 γ 0.20  joined 4 of 4" in finished.stdout
+    assert (tmp_path / "clients/client-0/policy.safetensors").exists()
+    assert cli("ledger", tmp_path, "--verify").returncode == 0
+
+
+def test_ctrl_c_and_kill_leave_no_process_and_the_run_resumes(tmp_path):
+    run = ["run", "--clients=2", "--model=mlp", "--out", tmp_path]
+    rows = []
+    for stop in (signal.SIGINT, signal.SIGKILL):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with started(command(*run, "--rounds=100000"), **quiet) as process:
+            eventually(lambda seen=rows: len(summary(tmp_path)["rounds"]) > len(seen))
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(stop)
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert len(family) == 6  # a broker and two clients, each on a tether
+        assert (
+            all_gone(family) if stop == signal.SIGINT else eventually(lambda f=family: all_gone(f))
+        )
+        assert summary(tmp_path)["rounds"][: len(rows)] == rows
+        rows = summary(tmp_path)["rounds"]
+    assert cli("ledger", tmp_path, "--verify").returncode == 0
+
+
+def test_separate_roles_on_a_stock_broker_with_clients_first(
+    tmp_path, needs_mosquitto, needs_mosquitto_sub
+):
+    with ExitStack() as stack:
+        broker = stack.enter_context(LocalBroker(["allow_anonymous true"]))
+        common = ["--broker", broker.endpoint, "--model=mlp"]
+        listen = ["mosquitto_sub", "-p", str(broker.endpoint.port), "-t", "fedmq/#", "-F", "%t"]
+        heard = stack.enter_context((tmp_path / "topics").open("w"))
+        stack.enter_context(started(listen, stdout=heard))
+        clients = [
+            stack.enter_context(started(command("client", *common, f"--shard={n}/3")))
+            for n in range(3)
+        ]
+        eventually(lambda: (tmp_path / "topics").read_text().count("/up/") >= 3)
+        finished = cli("aggregator", *common, "--clients=3", "--rounds=5", "--out", tmp_path)
+        assert [finished.returncode, *(client.wait(60) for client in clients)] == [0] * 4
+    private = {f"fedmq/default/{way}/client-{n}" for way in ("up", "down") for n in range(3)}
+    assert set((tmp_path / "topics").read_text().split()) == {"fedmq/default/round", *private}
+    assert len(summary(tmp_path)["rounds"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("simulate --rounds many", "rounds cannot be 'many'"),
+        ("run --config absent.toml", "Cannot read absent.toml"),
+        ("ledger .", "holds no run"),
+        ("simulate --budget 500", "The least that would do is --budget"),
+    ],
+)
+def test_bad_input_gets_status_2_and_one_line(tmp_path, arguments, cause):
+    finished = cli(*arguments.split(), cwd=tmp_path)
+    assert (finished.returncode, finished.stderr.count("\n")) == (2, 1)
+    assert cause in finished.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_and_import_do_not_load_torch():
+    program = "import sys, fedmq, fedmq.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_stress_test_sets_its_exit_status(tmp_path):
+    scenario = (ROOT / "scripts/stress/beta-sign.toml").read_text().replace("1.5", "99")
+    (tmp_path / "a.toml").write_text(scenario)
+    finished = cli("stress", "a.toml", "--out=out", cwd=tmp_path)
+    assert finished.returncode == 1
+    assert [line[:4] for line in finished.stdout.splitlines()[1:3]] == ["pass", "FAIL"]
+    assert (tmp_path / "out/load.png").read_bytes().startswith(b"\x89PNG")

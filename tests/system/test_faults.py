@@ -1,0 +1,178 @@
+"""Seeded schedules of loss, repeats, reordering and crashes. FEDMQ_SCHEDULES=1000 runs more."""
+
+import os
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from support import entries, tiny
+
+from fedmq import InputError, audit
+from fedmq.aggregator_side import AggregatorSide
+from fedmq.client_side import make_learner
+from fedmq.simulator.simulation import Simulation
+from fedmq.simulator.workers import Workers
+from fedmq_aggregator import checkpoints, intake
+from fedmq_aggregator.aggregator import Aggregator
+from fedmq_aggregator.checkpoints import Checkpoints
+from fedmq_aggregator.database import Database
+from fedmq_aggregator.store import Store
+from fedmq_broker import transfer
+from fedmq_shared import wire
+from fedmq_shared.messages import Receipt
+
+SCHEDULES = int(os.environ.get("FEDMQ_SCHEDULES", 30))
+COMMIT_STEPS = [
+    (Checkpoints, "write_step"),
+    (Checkpoints, "write_checkpoint"),
+    (Database, "add_round"),
+    (Checkpoints, "prune"),
+    (Store, "commit"),
+]
+
+
+class PowerCut(Exception):
+    pass
+
+
+class Storm:
+    def __init__(self, seed, folder, monkeypatch):
+        self.rng, self.folder = random.Random(seed), folder
+        self.loss, self.armed = self.rng.choice([0, 0.05, 0.2]), False
+        self.receipts, self.taken = set(), {}
+        metered = {"budget": 2600, "hard_budget": True} if seed % 5 == 0 else {}
+        self.federation = tiny(
+            4,
+            rounds=12,
+            policy="random:0.8",
+            slow="1:6",
+            codec=self.rng.choice(["auto", "dense"]),
+            mode=self.rng.choice(["async", "sync"]),
+            screening=False,
+            **metered,
+        )
+        monkeypatch.setattr(checkpoints, "MOST_STEPS", 3)
+        monkeypatch.setattr(transfer, "FIRST_BURST", 100)
+        monkeypatch.setattr(intake, "take_in", self.noting(intake.take_in))
+        for owner, name in COMMIT_STEPS:
+            monkeypatch.setattr(owner, name, self.fragile(getattr(owner, name)))
+
+    def noting(self, take_in):
+        def noted(*args):
+            arrival = take_in(*args)
+            self.taken[arrival.client, arrival.joined] = arrival.contribution
+            return arrival
+
+        return noted
+
+    def fragile(self, step):
+        def stepped(*args):
+            self.maybe_cut()
+            step(*args)
+            self.maybe_cut()
+
+        return stepped
+
+    def maybe_cut(self):
+        if self.armed and self.rng.random() < 0.02:
+            raise PowerCut
+
+    def weather(self, packet):
+        if isinstance(message := wire.decode(packet.payload), Receipt):
+            self.receipts.add((packet.topic.rpartition("/")[2], message))
+        copies = 0 if self.rng.random() < self.loss else self.rng.choice([1] * 8 + [2, 3])
+        return [self.rng.choice([0, 0, 0, 0.1, 3]) * self.rng.random() for _ in range(copies)]
+
+    def new_aggregator(self):
+        self.armed = False
+        store, federation = Store(self.folder, durable=False), self.federation
+        side = AggregatorSide(federation.brief, federation.settings, store, b"run1")
+        side.node.limit_chunks(40)
+        self.armed = True
+        return side
+
+    def restart_aggregator(self):
+        self.simulation.server.crash()
+        self.simulation.side.run.store.database.sql.close()
+        side = self.simulation.side = self.new_aggregator()
+        self.later(lambda: side is self.simulation.side and self.simulation.server.boot(side.node))
+
+    def later(self, call, within=3):
+        self.simulation.clock.at(self.simulation.clock.now + within * self.rng.random(), call)
+
+    def strike(self):
+        self.later(self.strike, within=20)
+        simulation, device = self.simulation, self.rng.choice(self.simulation.devices)
+        match self.rng.choice(["aggregator", "broker", "client", "link"]):
+            case "aggregator":
+                raise PowerCut
+            case "broker":
+                simulation.network.retained.clear()
+                for host in (simulation.server, *(device.host for device in simulation.devices)):
+                    host.disconnect(will=False)
+                    self.later(host.connect)
+            case "client" if device.host.node:
+                device.host.crash()
+                self.later(device.boot)
+            case "link":
+                device.host.disconnect()
+                self.later(device.host.connect)
+
+    def run(self):
+        federation = self.federation
+        members = [
+            (make_learner(federation.brief.task, share, part, federation.settings), part)
+            for share, part in zip(federation.shares, federation.parts, strict=True)
+        ]
+        with Workers(1, 0) as workers:
+            simulation = self.simulation = Simulation(self.new_aggregator(), members, workers)
+            self.initial = simulation.side.run.model.master.vector.copy()
+            simulation.network.weather = self.weather
+            simulation.switch_on()
+            self.later(self.strike)
+            while not simulation.side.node.role.done:
+                assert simulation.clock.now < 5000, "the run stalled"
+                try:
+                    simulation.clock.run_until(
+                        lambda: simulation.side.node.role.done or simulation.clock.now > 5000
+                    )
+                except PowerCut:
+                    self.restart_aggregator()
+
+    def check(self):
+        run, ledger = self.simulation.side.run, entries(self.folder)
+        run.store.database.sql.close()
+        audit.verify(self.folder)
+        assert len({(entry.client, entry.joined) for entry in ledger}) == len(ledger) > 0
+        on_the_wire = {(e.client, wire.decode(wire.encode(e.receipt))) for e in ledger}
+        assert self.receipts <= on_the_wire, "an acknowledged update is not in the ledger"
+        for name, account in run.books.accounts.items():
+            assert account.paid == pytest.approx(sum(e.pay for e in ledger if e.client == name))
+        for entry in ledger:
+            assert entry.verdict == "accepted"
+            self.taken[entry.client, entry.joined].delta.add_to(self.initial, entry.share)
+        np.testing.assert_allclose(run.model.master.vector, self.initial, atol=1e-5)
+
+
+def weather_the_storm(seed, folder, monkeypatch):
+    with monkeypatch.context() as patches:
+        folder.mkdir(exist_ok=True)
+        storm = Storm(seed, folder, patches)
+        storm.run()
+        storm.check()
+
+
+@pytest.mark.parametrize("seed", range(SCHEDULES))
+def test_no_update_is_lost_applied_twice_or_paid_twice(seed, tmp_path, monkeypatch):
+    weather_the_storm(seed, tmp_path, monkeypatch)
+
+
+def test_the_schedules_catch_a_broken_duplicate_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(Aggregator, "_is_new", lambda *_: True)
+    survived = 0
+    for seed in range(5):
+        with suppress(AssertionError, InputError):
+            weather_the_storm(seed, tmp_path / str(seed), monkeypatch)
+            survived += 1
+    assert survived < 3

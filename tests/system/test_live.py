@@ -1,0 +1,229 @@
+"""Both roles on a real broker, each in a thread of this process."""
+
+import logging
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from support import LINEAR, blobs, entries, eventually, in_background
+from torch import nn
+
+import fedmq
+from fedmq_broker import live
+from fedmq_broker.local import TUNING, LocalBroker
+from fedmq_broker.throttle import Throttle
+
+
+def padded(parameters):
+    """A model of about this size that trains in no time."""
+
+    class Padded(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.ballast = nn.Parameter(torch.randn(parameters))
+
+    return fedmq.Task(Padded)
+
+
+def gated(gate, entered=None):
+    """A task whose training waits at the gate."""
+
+    def loss(outputs, labels):
+        if outputs.requires_grad:
+            (entered or gate).set()
+            gate.wait()
+        return nn.functional.cross_entropy(outputs, labels)
+
+    return fedmq.Task(LINEAR.model, loss)
+
+
+def url(where):
+    return f"mqtt://127.0.0.1:{where.port if isinstance(where, Throttle) else where.endpoint.port}"
+
+
+def aggregator(where, task=LINEAR, **settings):
+    settings = {"rounds": 3, "clients": 1, "screening": False} | settings
+    return in_background(
+        fedmq.run_aggregator, task, broker=url(where), validation=blobs(90), **settings
+    )
+
+
+def client(where, name="pi", task=LINEAR, **settings):
+    settings = {"policy": "always", "broker": url(where)} | settings
+    return in_background(fedmq.run_client, task, data=blobs(60, 1), name=name, **settings)
+
+
+def uploads(server):
+    return [row["uploads"] for row in server.result(120).summary["rounds"]]
+
+
+@pytest.fixture(autouse=True)
+def drivers(monkeypatch):
+    """Every driver that a test starts, so that none outlives it."""
+    started, run = [], live.LiveDriver.run
+
+    def noted(driver, **options):
+        started.append(driver)
+        run(driver, **options)
+
+    monkeypatch.setattr(live.LiveDriver, "run", noted)
+    yield started
+    for driver in started:
+        driver.fail(fedmq.FedmqError("the test is over"))
+
+
+def test_clients_wait_for_the_broker_and_the_aggregator_and_say_so(broker, caplog, monkeypatch):
+    monkeypatch.setattr("fedmq_client.client.FIRST_PATIENCE", 0.5)
+    broker.child.stop()
+    clients = [client(broker, name) for name in "ab"]
+    eventually(lambda: "Waiting for the broker" in caplog.text)
+    broker.start()
+    eventually(lambda: "Waiting for the aggregator" in caplog.text)
+    assert uploads(aggregator(broker, clients=2, mode="sync")) == [["a", "b"]] * 3
+    assert [each.result(30) for each in clients] == [None, None]
+
+
+def test_amqtt_stands_in_and_speaks_mqtt_311(monkeypatch, caplog):
+    monkeypatch.setenv("FEDMQ_MOSQUITTO", "")
+    with LocalBroker() as broker:
+        task = padded(100_000)
+        device = client(broker, task=task)
+        assert uploads(aggregator(broker, task, codec="dense")) == [["pi"]] * 3
+        device.result(30)
+    assert "amqtt stands in" in caplog.text
+
+
+def test_telemetry_is_measured(broker, tmp_path):
+    client(broker)
+    aggregator(broker, out=tmp_path, codec="dense").result(60)
+    entry = entries(tmp_path)[-1]
+    assert min(entry.bytes_up, entry.bytes_down) > 21 * 4 and entry.memory_mib > 50
+    assert min(entry.transfer_seconds, entry.train_seconds, entry.cpu_share) > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "chunk_size"),
+    [("max_packet_size 100000", "256kB"), ("max_queued_messages 5", "60kB")],
+)
+def test_3_mb_pass_a_strict_broker(needs_mosquitto, config, chunk_size):
+    task = padded(750_000)
+    with LocalBroker([*TUNING[:2], config]) as broker:
+        client(broker, task=task, chunk_size=chunk_size)
+        server = aggregator(broker, task, codec="dense", rounds=1, chunk_size=chunk_size)
+        assert uploads(server) == [["pi"]]
+
+
+def test_a_slow_link_causes_no_reconnect(broker):
+    task = padded(60_000)  # five keepalives each way
+    with Throttle(broker.endpoint.port, rate=50_000) as link:
+        client(link, task=task, keepalive=2)
+        assert uploads(aggregator(broker, task, codec="dense", rounds=1)) == [["pi"]]
+        assert link.connections == 1
+
+
+def test_training_longer_than_the_keepalive_keeps_the_connection(broker):
+    gate, entered = threading.Event(), threading.Event()
+    with Throttle(broker.endpoint.port) as link:
+        client(link, task=gated(gate, entered), keepalive=1)
+        server = aggregator(broker, rounds=1)
+        entered.wait(60)
+        time.sleep(4)
+        gate.set()
+        assert (uploads(server), link.connections) == ([["pi"]], 1)
+
+
+def test_an_upload_that_is_cut_resumes_and_is_paid_once(broker, tmp_path):
+    task, size = padded(250_000), 1_000_000
+    with Throttle(broker.endpoint.port, rate=500_000) as link:
+        client(link, task=task)
+        server = aggregator(broker, task, codec="dense", rounds=1, out=tmp_path, deadline=100)
+        eventually(lambda: link.bytes_moved > 1.6 * size)
+        link.cut()
+        assert uploads(server) == [["pi"]]
+        assert link.connections == 2 and link.bytes_moved < 2.55 * size
+    assert len(entries(tmp_path)) == 1
+
+
+def test_the_run_outlives_a_broker_that_forgets_everything(broker):
+    gate, entered = threading.Event(), threading.Event()
+    client(broker, task=gated(gate, entered))
+    server = aggregator(broker)
+    entered.wait(60)
+    broker.child.stop()
+    gate.set()
+    broker.start()
+    assert uploads(server) == [["pi"]] * 3
+
+
+def test_a_client_that_was_away_at_the_end_learns_so_and_exits(broker):
+    gate, entered = threading.Event(), threading.Event()
+    with Throttle(broker.endpoint.port) as link:
+        away = client(link, "away", gated(gate, entered))
+        client(broker, "here")
+        server = aggregator(broker, clients=2, mode="sync")
+        entered.wait(60)
+        link.down = True
+        link.cut()
+        assert uploads(server) == [["here"]] * 3
+        gate.set()
+        link.down = False
+        assert away.result(60) is None
+
+
+def test_an_old_runs_notice_does_not_end_a_new_client(broker):
+    first = client(broker)
+    uploads(aggregator(broker))
+    first.result(30)
+    client(broker)
+    time.sleep(0.5)
+    assert uploads(aggregator(broker)) == [["pi"]] * 3
+
+
+def test_two_devices_with_one_name_are_told_so(broker, caplog):
+    client(broker), client(broker)
+    eventually(lambda: "two devices share that name" in caplog.text)
+
+
+def test_a_refused_login_names_the_cause_and_the_mend(needs_mosquitto):
+    with LocalBroker([]) as broker, pytest.raises(fedmq.InputError, match="allow_anonymous"):
+        client(broker).result(60)
+
+
+def test_an_acl_that_hides_a_topic_is_named(needs_mosquitto, caplog, monkeypatch):
+    monkeypatch.setattr("fedmq_client.client.FIRST_PATIENCE", 0.5)
+    with ExitStack() as stack:
+        acl = stack.enter_context(tempfile.NamedTemporaryFile("w"))
+        acl.write("topic readwrite fedmq/default/up/#\n")
+        acl.flush()
+        Path(acl.name).chmod(0o644)
+        broker = stack.enter_context(LocalBroker([*TUNING, f"acl_file {acl.name}"]))
+        aggregator(broker), client(broker)
+        eventually(lambda: "the broker's ACL" in caplog.text)
+
+
+def test_a_client_with_another_model_is_told_which_tensor_differs(broker):
+    aggregator(broker)
+    with pytest.raises(fedmq.InputError, match=r"'bias' is .*\(4,\) here, but .*\(3,\) at the agg"):
+        client(broker, task=fedmq.Task(lambda: nn.Linear(6, 4))).result(60)
+
+
+@pytest.mark.parametrize("wall_clock", [0, time.time() - 3600])
+def test_the_wall_clock_has_no_effect(broker, monkeypatch, wall_clock, caplog):
+    caplog.set_level(logging.WARNING)
+    monkeypatch.setattr(time, "time", lambda: wall_clock)
+    client(broker)
+    assert uploads(aggregator(broker)) == [["pi"]] * 3
+
+
+def test_a_deadline_closes_a_round_that_a_client_never_reports_on(broker):
+    gate = threading.Event()
+    client(broker, "stuck", gated(gate, threading.Event())), client(broker, "quick")
+    try:
+        server = aggregator(broker, clients=2, mode="sync", rounds=1, deadline=3)
+        assert uploads(server) == [["quick"]]
+    finally:
+        gate.set()
