@@ -77,7 +77,7 @@ class Aggregator:
             case Received(client, Hello() as hello):
                 self._greet(client, hello, now)
             case Received(client, message, size) if client in self._roster.members:
-                self._receive(client, message, size)
+                self._receive(client, message, size, now)
             case Delivered(client, size) if member := self._roster.members.get(client):
                 member.fetching = False
                 member.expected_bytes = max(0, member.expected_bytes - size)
@@ -149,13 +149,13 @@ class Aggregator:
         elif not working_on and client not in round_.choices and client not in round_.arrivals:
             round_.undecided.add(client)
 
-    def _receive(self, client: str, message: Message, size: int) -> None:
+    def _receive(self, client: str, message: Message, size: int, now: float) -> None:
         member, round_ = self._roster.members[client], self._round
         if isinstance(message, Bye):
             if message.instance == member.instance:
                 self._roster.online.discard(client)
                 if round_:
-                    round_.stop_waiting_for(client)
+                    round_.lost_sight_of(client, now + self.run.settings.decision_window)
             return
         self._roster.online.add(client)
         if round_ is None:

@@ -46,7 +46,7 @@ class Books:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Books":
-        parts = {
+        parts: dict[str, Any] = {
             "accounts": {name: Account(**fields) for name, fields in values["accounts"].items()},
             "pressures": Pressures(**values["pressures"]),
             "scales": Scales(**values["scales"]),

@@ -41,13 +41,13 @@ class Judge:
             outputs = self._network.outputs(inputs)
             loss += float(self._network.loss(outputs, labels)) * len(labels)
             misses += _misses(outputs.cpu(), labels)
-        labels = self._data.labels
-        worst = labels.size * (float(labels.var()) or 1.0 if self._data.is_regression else 1.0)
-        return Score(_finite(1 - misses / worst), _finite(-loss / len(labels)))
+        truth = self._data.labels
+        worst = truth.size * (float(truth.var()) or 1.0 if self._data.is_regression else 1.0)
+        return Score(_finite(1 - misses / worst), _finite(-loss / len(truth)))
 
     def gradient(self, weights: Weights) -> Array:
         """Of the quality."""
-        return self._gradients(weights, len(self._data), [self._network.loss])[0]
+        return self._gradients(weights, len(self._data), [self._network.loss]).ravel()
 
     def probe(self, weights: Weights) -> Array:
         """Rows of gradients on a sample: of the quality and, for a classifier, of the margin.

@@ -24,6 +24,8 @@ class OpenRound:
     awaits_all: bool
     """Whether clients still at work on earlier rounds count among its joiners."""
     awaited: set[str] = field(default_factory=set)
+    missing: dict[str, float] = field(default_factory=dict)
+    """Awaited clients that went offline, and until when they may come back; soonest first."""
     reports: int = 0
     choices: dict[str, Join | Skip] = field(default_factory=dict)
     applicants: dict[str, Join] = field(default_factory=dict)
@@ -45,6 +47,13 @@ class OpenRound:
     def stop_waiting_for(self, client: str) -> None:
         self.undecided.discard(client)
         self.awaited.discard(client)
+        self.missing.pop(client, None)
+
+    def lost_sight_of(self, client: str, until: float) -> None:
+        """A blip of the link should not cost a client its round."""
+        self.undecided.discard(client)
+        if client in self.awaited:
+            self.missing.setdefault(client, until)
 
     def call_roll(self, until: float, clients: Iterable[str]) -> None:
         """Wait a while to hear from these clients, and for no report until its sender is heard."""
@@ -55,6 +64,8 @@ class OpenRound:
         return not self.undecided or now >= self.decide_by
 
     def is_complete(self, now: float) -> bool:
+        while self._first_missed <= now:
+            self.stop_waiting_for(next(iter(self.missing)))
         expected = len(self.awaited) + self.reports
         if not expected:
             return bool(self.arrivals) or (bool(self.choices) and now >= self.idle_until)
@@ -65,5 +76,10 @@ class OpenRound:
 
     def next_look(self, now: float) -> float:
         """The next time at which the mere passing of time can matter."""
-        times = (self.deadline, self.idle_until, self.decide_by if self.undecided else math.inf)
+        decide_by = self.decide_by if self.undecided else math.inf
+        times = (self.deadline, self.idle_until, decide_by, self._first_missed)
         return min((time for time in times if time > now), default=math.inf)
+
+    @property
+    def _first_missed(self) -> float:
+        return next(iter(self.missing.values()), math.inf)

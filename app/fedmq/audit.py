@@ -51,7 +51,9 @@ def fairness(pays: Sequence[float]) -> float:
 def statement(folder: Path, client: str | None = None) -> dict[str, Any]:
     with Database(folder, read_only=True) as database, database.transaction():
         names = sorted(database.books().accounts, key=by_number)
-        rows = [e._asdict() | {"payoff": e.payoff, "hash": h} for e, h in database.entries()]
+        rows: list[dict[str, Any]] = [
+            e._asdict() | {"payoff": e.payoff, "hash": h} for e, h in database.entries()
+        ]
         changes = [{"round": number, **change._asdict()} for number, change in database.changes()]
     if client is not None and client not in names:
         raise InputError(f"{folder} has no client {client!r}. It has: {', '.join(names[:20])}.")

@@ -85,7 +85,11 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    lines: list[list[object]] = [
+        list(rows[0]),
+        ["---"] * len(rows[0]),
+        *(list(row.values()) for row in rows),
+    ]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 

@@ -42,7 +42,7 @@ def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
     head = nn.Linear(channels * math.prod(sides), hidden), nn.ReLU(), nn.Linear(hidden, outputs)
     model = _he(*layers, nn.Flatten(), *head)
     if len(sides) == 2:  # CPU kernels are faster in this order
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 

@@ -196,7 +196,9 @@ class _Session:
         client.on_socket_close = lambda *_: self.ended.set()
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
-        client.on_message = lambda _, __, message: post(Packet(message.topic, message.payload))
+        client.on_message = lambda _, __, message: post(
+            Packet(message.topic, bytes(message.payload))
+        )
 
     @staticmethod
     def _on_socket_open(_: object, __: object, sock: Any) -> None:

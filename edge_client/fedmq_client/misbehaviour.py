@@ -12,7 +12,7 @@ INFLATED_COUNT = 10**12
 
 def corrupted_labels(kind: str, labels: Array, classes: int, rng: np.random.Generator) -> Array:
     if kind == "shifted-labels":
-        return (labels + 1) % classes
+        return np.asarray((labels + 1) % classes)
     if kind == "random-labels":
         return rng.integers(classes, size=labels.shape).astype(labels.dtype)
     return labels
@@ -41,7 +41,7 @@ class Misbehaving:
             case "sign-flip":
                 return -delta
             case "noise":
-                return lesson.rng.standard_normal(len(delta), np.float32) * delta.std()
+                return lesson.rng.standard_normal(len(delta), np.float32) * float(delta.std())
             case "echo":
                 seen = lesson.weights.vector.copy()
                 before, self._last_seen = self._last_seen, seen

@@ -46,11 +46,11 @@ def slow_link(context: Context) -> str:
     return markdown(_against_flower("seconds to 95%", seconds, 1))
 
 
-def cpu(_: Context) -> str:
+def cpu(_context: Context) -> str:
     rows: list[dict[str, str]] = []
     for parameters, rounds in ((SMALL, 300), (LARGE, 50)):
         spent: dict[str, list[float]] = {name: [] for name in CONTENDERS}
-        for _repeat in REPEATS:
+        for _ in REPEATS:
             for name, (framework, codec) in CONTENDERS.items():
                 job = Job(4, WARM_UP + rounds, parameters, codec)
                 found = list(readings(framework, job))
@@ -60,7 +60,7 @@ def cpu(_: Context) -> str:
     return markdown(rows)
 
 
-def memory(_: Context) -> str:
+def memory(_context: Context) -> str:
     peaks = {
         name: [
             list(readings(framework, Job(16, 20, LARGE, codec)))[-1].server_mib for _ in range(2)
@@ -70,7 +70,7 @@ def memory(_: Context) -> str:
     return markdown(_against_flower("server's peak above idle, MiB", peaks, 0))
 
 
-def scale(_: Context) -> str:
+def scale(_context: Context) -> str:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
     rows = []

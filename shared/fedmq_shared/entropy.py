@@ -70,7 +70,7 @@ def unpack_patches(payload: Buffer, sizes: Sequence[int]) -> list[Patch]:
 def _planes(numbers: Array, bits: int) -> list[bytes]:
     words, planes = numbers.astype(np.uint32), []
     for shift in range(0, int(words.max(initial=0)).bit_length(), bits):
-        plane = (words >> shift).astype(np.uint8)
+        plane: Array = (words >> shift).astype(np.uint8)
         if bits == 4:
             high, plane = plane[1::2] << 4, plane[::2] & 15
             plane[: len(high)] |= high

@@ -15,7 +15,7 @@ from fedmq_shared.wire import digest_of
 class Examples(ABC):
     def __init__(self, labels: Array) -> None:
         self.is_regression = labels.dtype.kind == "f"
-        self.labels = labels.astype(np.float32 if self.is_regression else np.int64)
+        self.labels: Array = labels.astype(np.float32 if self.is_regression else np.int64)
 
     @abstractmethod
     def inputs(self, rows: Array) -> Tensor: ...

@@ -81,7 +81,9 @@ class Rounds(Group):
     mode: Literal["async", "sync"] = about("async", "sync waits for all who joined.")
     quorum: Share = about(0.75, "The share of its joiners whose reports close a round.", gt=0)
     deadline: Duration = about(600.0, "The longest that a round stays open.")
-    decision_window: Duration = about(5.0, "How long a round waits for clients to choose.")
+    decision_window: Duration = about(
+        5.0, "How long a round waits for a client to choose, or to reconnect."
+    )
     max_staleness: Positive = about(100, "Rounds after which a late update expires.", le=1000)
     server_momentum: Decay = about(0.0, "Momentum on the aggregator's step.")
     weight_average: Decay = about(0.8, "Decay of the running average that is the reported model.")

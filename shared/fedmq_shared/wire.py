@@ -1,6 +1,5 @@
 """Messages to bytes and back: one msgpack array, then the raw bodies."""
 
-from functools import cache
 from typing import Any
 
 import msgpack
@@ -20,6 +19,7 @@ _BODIES = {
     kind: [at for at, hint in enumerate(kind.__annotations__.values()) if hint is Body]
     for kind in _CODES
 }
+_validators: dict[type[Message], TypeAdapter[Message]] = {}
 
 
 def digest_of(*parts: Any) -> bytes:
@@ -81,6 +81,7 @@ def split_header(payload: Buffer, limit: int) -> tuple[list[Any], memoryview]:
     return header, view[unpacker.tell() :]
 
 
-@cache
 def _validator(kind: type[Message]) -> TypeAdapter[Message]:
-    return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+    if kind not in _validators:
+        _validators[kind] = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+    return _validators[kind]

@@ -107,13 +107,14 @@ def test_one_straggler_of_two_does_not_set_the_pace(desk):
     assert d.aggregator.wake_at == 25
 
 
-def test_a_will_ends_the_wait_but_an_older_processs_will_does_not(desk):
+def test_a_will_ends_the_wait_soon_but_an_older_processs_will_does_not(desk):
     d = desk("ab", mode="sync")
     d.join("ab")
     d.report("a")
     d.say("b", Bye(0))
-    assert d.closed == 0
-    d.say("b", Bye(1))
+    d.say("b", Bye(1), after=100)
+    assert (d.closed, d.aggregator.wake_at) == (0, 105)
+    d.feed(Tick(), 5)
     assert d.closed == 1
 
 
