@@ -1,9 +1,14 @@
 """Where a broker is, and how to log in to it."""
 
-from dataclasses import dataclass, field
+import ssl
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from fedmq_shared.errors import InputError
+
+# The files of a credentials folder. Each is optional.
+AUTHORITY, CERTIFICATE, KEY, LOGIN = "ca.crt", "device.crt", "device.key", "login"
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 
@@ -15,26 +20,56 @@ class Endpoint:
     tls: bool = False
     username: str | None = None
     password: str | None = field(default=None, repr=False)
+    credentials: Path | None = None
 
     @classmethod
-    def parse(cls, url: str | None) -> "Endpoint":
+    def parse(cls, url: str | None, credentials: Path | None = None) -> "Endpoint":
         if url is None:
             raise InputError("There is no broker to connect to. Add --broker mqtt://host:port.")
         try:
             parts = urlsplit(url if "://" in url else f"mqtt://{url}")
-            if parts.scheme in _PORTS and parts.hostname and parts.port != 0:
-                parts.hostname.encode("idna")
-                return cls(
-                    parts.hostname,
-                    parts.port or _PORTS[parts.scheme],
-                    parts.scheme == "mqtts",
-                    parts.username and unquote(parts.username),
-                    parts.password and unquote(parts.password),
-                )
-        except ValueError:
-            pass
-        # The URL is not repeated, since it may hold a password.
-        raise InputError("--broker is not a broker's URL. Write mqtt://host:port or mqtts://host.")
+            if parts.scheme not in _PORTS or not parts.hostname or parts.port == 0:
+                raise ValueError
+            parts.hostname.encode("idna")
+        except ValueError:  # the URL is not repeated, since it may hold a password
+            raise InputError(
+                "--broker is not a broker's URL. Write mqtt://host:port or mqtts://host."
+            ) from None
+        endpoint = cls(
+            parts.hostname,
+            parts.port or _PORTS[parts.scheme],
+            parts.scheme == "mqtts",
+            parts.username and unquote(parts.username),
+            parts.password and unquote(parts.password),
+        )
+        return endpoint._with(credentials) if credentials else endpoint
+
+    def _with(self, folder: Path) -> "Endpoint":
+        if not any((folder / name).is_file() for name in (AUTHORITY, CERTIFICATE, LOGIN)):
+            raise InputError(
+                f"{folder} holds no {AUTHORITY}, {CERTIFICATE} or {LOGIN}. "
+                "Name a device's folder from `fedmq provision`."
+            )
+        if (folder / AUTHORITY).is_file() and not self.tls:
+            raise InputError(f"{folder} is for TLS, but {self} is not. Write mqtts://.")
+        endpoint = replace(self, credentials=folder)
+        try:
+            endpoint.tls_context()
+            if (folder / LOGIN).is_file():
+                username, _, password = (folder / LOGIN).read_text("utf-8-sig").partition(":")
+                return replace(endpoint, username=username.strip(), password=password.strip("\r\n"))
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot use {folder}: {error}. Copy it here again.") from None
+        return endpoint
+
+    def tls_context(self) -> ssl.SSLContext:
+        """It always verifies the broker: against the folder's CA, or else the system's."""
+        folder = self.credentials
+        own_authority = folder / AUTHORITY if folder and (folder / AUTHORITY).is_file() else None
+        context = ssl.create_default_context(cafile=own_authority)
+        if folder and (folder / CERTIFICATE).is_file():
+            context.load_cert_chain(folder / CERTIFICATE, folder / KEY)
+        return context
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

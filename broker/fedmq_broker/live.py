@@ -1,6 +1,5 @@
 """Drives a node from a real broker, the monotonic clock and a worker thread."""
 
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -26,13 +25,12 @@ class LiveDriver:
         self.slowdown = 1.0
         """Stretches work, to stand in for a slower device."""
         self._node = node
-        self._inbox: queue.SimpleQueue[Arrival | Event] = queue.SimpleQueue()
-        self._link = Link(endpoint, node.address, self._inbox.put, keepalive=keepalive, will=will)
+        self._link = Link(endpoint, node.address, keepalive=keepalive, will=will)
         self._leaving = threading.Event()
 
     def fail(self, error: FedmqError) -> None:
         """From any thread: make `run` raise this."""
-        self._inbox.put(error)
+        self._link.post(error)
 
     def run(self, *, on_leaving: Callable[[], None] = lambda: None) -> None:
         """Run until the role is done. `on_leaving` should make any running work return."""
@@ -52,25 +50,22 @@ class LiveDriver:
                     else:
                         self._link.publish(output)
 
-    def _wait(self, slack: float = 0.0) -> Arrival | Event:
+    def _wait(self, slack: float = 0.0) -> Arrival:
         seconds = self._node.wake_at + slack - time.monotonic()
-        try:
-            return self._inbox.get(timeout=min(max(seconds, 0), _LONGEST_WAIT))
-        except queue.Empty:
-            return Tick()
+        return self._link.receive(min(max(seconds, 0), _LONGEST_WAIT)) or Tick()
 
-    def _alarmed_wait(self, stack: ExitStack) -> Callable[[], Arrival | Event]:
+    def _alarmed_wait(self, stack: ExitStack) -> Callable[[], Arrival]:
         from fedmq_broker.alarm import Alarm  # clients do without APScheduler's import
 
-        alarm = stack.enter_context(Alarm(lambda: self._inbox.put(Tick())))
+        alarm = stack.enter_context(Alarm(lambda: self._link.post(Tick())))
 
-        def wait() -> Arrival | Event:
+        def wait() -> Arrival:
             alarm.set(self._node.wake_at, time.monotonic())
             return self._wait(_BACKSTOP)
 
         return wait
 
-    def _as_stimulus(self, arrival: Arrival | Event) -> Packet | Event:
+    def _as_stimulus(self, arrival: Arrival) -> Packet | Event:
         if isinstance(arrival, FedmqError):
             raise arrival
         if isinstance(arrival, Subscribed):
@@ -86,4 +81,4 @@ class LiveDriver:
         cpu_share = (time.process_time() - cpu_started) / seconds
         if self.slowdown > 1:
             self._leaving.wait(seconds * (self.slowdown - 1))
-        self._inbox.put(Finished(result, seconds * self.slowdown, cpu_share))
+        self._link.post(Finished(result, seconds * self.slowdown, cpu_share))
