@@ -78,7 +78,9 @@ class Checkpoints:
         return sorted(_version(name) for name in self.digests if "checkpoint" in name)
 
     def _write(self, name: str, arrays: Tensors) -> int:
-        self.digests[name] = tensor_files.write(self._folder / name, arrays, durable=self._durable)
+        self.digests[name] = tensor_files.write(
+            self._folder / name, arrays, durable=self._durable, new=name not in self.digests
+        )
         return sum(array.nbytes for array in arrays.values())
 
     def _read(self, name: str) -> Tensors | None:

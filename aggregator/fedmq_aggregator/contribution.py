@@ -9,10 +9,9 @@ from fedmq_shared.entropy import unpack_patch
 from fedmq_shared.errors import PeerError
 from fedmq_shared.layout import Layout
 from fedmq_shared.messages import Update
-from fedmq_shared.tensors import Array, Tensors, unpack_tensors
+from fedmq_shared.tensors import Array, Tensors, blocks, unpack_tensors
 
 MOST_NORM = 1e12  # far past any training step, and far from overflowing float32
-_BLOCK = 2**16
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Delta:
         if self.indices is not None:
             vector[self.indices] += scale * self.values
             return
-        for start in range(0, len(vector), _BLOCK):  # keeps the product in the cache
-            vector[start : start + _BLOCK] += scale * self.values[start : start + _BLOCK]
+        for block in blocks(len(vector)):
+            vector[block] += scale * self.values[block]
 
 
 @dataclass(frozen=True)

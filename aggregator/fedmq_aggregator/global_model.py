@@ -16,7 +16,7 @@ from fedmq_shared.entropy import pack_patch
 from fedmq_shared.layout import Layout, Weights
 from fedmq_shared.messages import Codec
 from fedmq_shared.patch import Patch, merged
-from fedmq_shared.tensors import Array, Tensors, pack_tensors
+from fedmq_shared.tensors import Array, Tensors, blocks, pack_tensors
 
 MOST_HISTORY = 256
 
@@ -114,14 +114,17 @@ class GlobalModel:
 
     def _move(self, mean_update: Array, extras: Tensors, momentum: float, decay: float) -> None:
         self.version += 1
-        self.velocity *= np.float32(momentum)
-        self.velocity += mean_update
-        np.add(self.master.vector, self.velocity, out=self.master.vector)
         # While the model is young it moves too fast for an average to help.
         decay = min(decay, (self.version - 1) / (self.version + 9))
-        gap = np.subtract(self.reported.vector, self.master.vector, out=self._scratch)
-        gap *= np.float32(decay)
-        np.add(self.master.vector, gap, out=self.reported.vector)
+        for block in blocks(self.layout.size):
+            velocity, master = self.velocity[block], self.master.vector[block]
+            velocity *= np.float32(momentum)
+            velocity += mean_update[block]
+            master += velocity
+            reported = self.reported.vector[block]
+            reported -= master
+            reported *= np.float32(decay)
+            reported += master
         for name, values in extras.items():
             self.master.extras[name], self._changed_at[name] = values, self.version
             if values.dtype.kind == "f":

@@ -12,7 +12,6 @@ import ssl
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -30,6 +29,7 @@ FIRST_DELAY, MOST_DELAY = 0.25, 8.0
 FIRST_PATIENCE = 2.0  # for the broker's answer; amqtt meets MQTT 5 with silence
 _FLAPS, _FLAP_SECONDS = 4, 15.0
 _MOST_READ_AHEAD = 1000
+_FAREWELL_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,6 @@ class Link:
         self._clapper.setblocking(False)
         self._session: Session | None = None
         self._using = threading.Lock()
-        self._all_sent: Callable[[], bool] = lambda: True
         self._mqtt5 = True
         self._patience = FIRST_PATIENCE
         self._ever_connected = False
@@ -94,7 +93,8 @@ class Link:
         with self._using:
             self._closing.set()
             if self._session:
-                self._session.wait_until(self._all_sent, 5)
+                last = self._will.topic if self._will else self._address.topics.round
+                self._session.may_publish(last, _FAREWELL_SECONDS)  # waits for what went before
                 self._session.close()
         self._bell.close()
         self._clapper.close()
@@ -120,11 +120,11 @@ class Link:
                 break
         return self._inbox.popleft() if self._inbox else None
 
-    def publish(self, packet: Packet) -> None:
+    def publish(self, *packets: Packet) -> None:
         """Send now if connected; otherwise drop it."""
         with self._using:
             if self._session:
-                self._all_sent = self._session.publish(packet)
+                self._session.publish(*packets)
 
     def _ring(self) -> None:
         with suppress(OSError):  # it is ringing already, or we have left

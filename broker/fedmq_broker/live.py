@@ -44,11 +44,11 @@ class LiveDriver:
             )
             while not self._node.role.done:
                 stimulus = self._as_stimulus(wait())
-                for output in self._node.handle(stimulus, time.monotonic()):
+                outputs = self._node.handle(stimulus, time.monotonic())
+                self._link.publish(*(each for each in outputs if isinstance(each, Packet)))
+                for output in outputs:
                     if isinstance(output, Work):
                         worker.submit(self._work, output)
-                    else:
-                        self._link.publish(output)
 
     def _wait(self, slack: float = 0.0) -> Arrival:
         seconds = self._node.wake_at + slack - time.monotonic()

@@ -24,6 +24,8 @@ TUNING = (
     "set_tcp_nodelay true",
     "max_queued_messages 100000",  # 0, for unlimited, is broken in some releases
 )
+# Otherwise glibc hands each chunk's memory back, and refilling it triples Mosquitto's CPU time.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "MALLOC_TRIM_THRESHOLD_": str(2**25)}
 
 
 def find_mosquitto() -> str | None:
@@ -57,7 +59,7 @@ class LocalBroker:
 
     def start(self) -> None:
         folder = Path(self._folder.name)
-        self.child = Child(self._command(folder), folder / "broker.log")
+        self.child = Child(self._command(folder), folder / "broker.log", os.environ | ALLOCATOR)
         give_up_at = time.monotonic() + _START_SECONDS
         # Its log is read rather than its port tried, which could be someone else's by now.
         while " running" not in self.child.output():

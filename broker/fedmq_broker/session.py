@@ -68,14 +68,18 @@ class Session:
             return None
         return [t for t, code in zip(topics, self._granted or (), strict=False) if code.is_failure]
 
-    def publish(self, packet: Packet) -> Callable[[], bool]:
-        """Returns a test of whether it has left or, if it is retained, has been acknowledged."""
-        qos = int(packet.retain)
-        sent = self._client.publish(packet.topic, packet.payload, qos, packet.retain)
-        return lambda: sent.rc != mqtt.MQTT_ERR_SUCCESS or sent.is_published()
+    def publish(self, *packets: Packet) -> None:
+        """Several leave as one TCP segment where they fit, and so wake the broker once."""
+        self._cork(len(packets) > 1, True)
+        for packet in packets:
+            self._client.publish(packet.topic, packet.payload, retain=packet.retain)
+        self._cork(len(packets) > 1, False)
 
     def may_publish(self, topic: str, patience: float) -> bool:
-        """By an empty message, which every role ignores. Only MQTT 5 ever says no."""
+        """By an empty message, which every role ignores. Only MQTT 5 ever says no.
+
+        Its answer also shows that the broker has taken all that was published before.
+        """
         answers: list[ReasonCode] = []
         self._client.on_publish = lambda _, __, ___, code, ____: answers.append(code)
         self._client.publish(topic, b"", qos=1)
@@ -115,6 +119,12 @@ class Session:
         if sock := self._client.socket():  # the goodbye is stuck behind other bytes
             sock.close()
         self.ended.set()
+
+    def _cork(self, needed: bool, corked: bool) -> None:
+        sock: Any = self._client.socket()
+        if needed and sock and hasattr(socket, "TCP_CORK"):
+            with suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
 
     @staticmethod
     def _on_socket_open(_: object, __: object, sock: Any) -> None:

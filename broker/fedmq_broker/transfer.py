@@ -20,7 +20,7 @@ from fedmq_shared.wire import digest_of
 
 # A burst aims to last a second, so that a ping never waits long behind it.
 BURST_SECONDS = 1.0
-FIRST_BURST, LEAST_BURST, MOST_BURST = 2**15, 2**13, 2**22
+FIRST_BURST, LEAST_BURST, MOST_BURST = 2**15, 2**13, 2**20
 FIRST_PATIENCE, MOST_PATIENCE = 4.0, 60.0
 MOST_RANGES = 64
 MOST_HOLES = 4096

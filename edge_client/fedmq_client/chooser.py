@@ -46,9 +46,11 @@ class Chooser:
         self, announcement: Announcement, have: int | None, bytes_so_far: int, bytes_to_join: int
     ) -> Join | Skip:
         vitals = self.sensors()
-        self._daily.add(vitals.hour, bytes_so_far - self._counted)
-        self._counted = bytes_so_far
-        reason = self._limits.objection(vitals, self._daily.total(vitals.hour) + bytes_to_join)
+        if self._limits.daily_bytes:
+            self._daily.add(vitals.hour, bytes_so_far - self._counted)
+            self._counted = bytes_so_far
+            bytes_to_join += self._daily.total(vitals.hour)
+        reason = self._limits.objection(vitals, bytes_to_join)
         join, values = (False, None) if reason else self.policy.choose(announcement)
         self.save()
         if join:

@@ -12,16 +12,20 @@ from fedmq_shared.errors import FedmqError, InputError
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    draft = path.with_name(path.name + ".part")
+def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole.
+
+    With `new`, nothing of value is there, and writing in place spares the disk a second sync.
+    """
+    draft = path if new else path.with_name(path.name + ".part")
     try:
         with draft.open("wb") as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        if not new:
+            draft.replace(path)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise FedmqError(

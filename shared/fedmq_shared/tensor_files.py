@@ -14,11 +14,11 @@ from fedmq_shared.wire import digest_of
 FORMAT = 1
 
 
-def write(path: Path, arrays: Tensors, *, durable: bool = True) -> str:
+def write(path: Path, arrays: Tensors, *, durable: bool = True, new: bool = False) -> str:
     """Returns the content's digest."""
     digest = _digest(arrays)
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with replacing(path, durable=durable) as file:
+    with replacing(path, durable=durable, new=new) as file:
         file.write(safetensors.numpy.save(contiguous, {"format": str(FORMAT), "digest": digest}))
     return digest
 

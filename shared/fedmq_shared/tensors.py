@@ -1,7 +1,7 @@
 """Named tensors as raw little-endian bytes, after a msgpack table of names, types and shapes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -19,6 +19,12 @@ MAX_DIMENSIONS = 16
 _NUMBERS = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
 _DTYPES = {np.dtype(code).name: np.dtype(f"<{code}") for code in _NUMBERS.split()}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_BLOCK = 2**16
+
+
+def blocks(size: int) -> Iterator[slice]:
+    """Pieces of a vector that fit the cache, so that several passes cost about as much as one."""
+    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
 
 
 def pack_tensors(tensors: Mapping[str, Array]) -> bytes:
