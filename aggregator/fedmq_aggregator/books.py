@@ -38,6 +38,7 @@ class Books:
     bytes_up: int = 0
     bytes_down: int = 0
     accuracy: float | None = None
+    balanced_accuracy: float | None = None
     ledger_length: int = 0
     ledger_head: str = ""
     accounts: dict[str, Account] = field(default_factory=dict)

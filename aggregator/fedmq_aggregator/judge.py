@@ -1,8 +1,6 @@
 """Scores weights on data that the aggregator holds."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,19 +9,13 @@ from torch import Tensor, nn
 from fedmq_shared.examples import Examples
 from fedmq_shared.layout import Weights
 from fedmq_shared.network import Network
+from fedmq_shared.scoring import Batch, Score, in_batches, score
 from fedmq_shared.tensors import Array
 
-_BATCH_VALUES = 2**17  # inputs in a batch: small enough that its feature maps stay in the cache
 _MOST_BATCHES_KEPT = 32
 _PROBE_EXAMPLES = 320
 
-Batch = tuple[Tensor, Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
-
-
-class Score(NamedTuple):
-    accuracy: float  # for a regression, R²
-    quality: float  # minus the loss
 
 
 class Judge:
@@ -31,19 +23,10 @@ class Judge:
         self._network = network
         self._data = data
         self._kept: dict[int, list[Batch]] = {}
-        self._batch_size = max(1, _BATCH_VALUES // data.inputs(np.zeros(1, int)).numel())
 
-    @torch.no_grad()
     def score(self, weights: Weights) -> Score:
-        self._prepare(weights)
-        loss = misses = 0.0
-        for inputs, labels in self._batches(len(self._data)):
-            outputs = self._network.outputs(inputs)
-            loss += float(self._network.loss(outputs, labels)) * len(labels)
-            misses += _misses(outputs.cpu(), labels)
-        truth = self._data.labels
-        worst = truth.size * (float(truth.var()) or 1.0 if self._data.is_regression else 1.0)
-        return Score(_finite(1 - misses / worst), _finite(-loss / len(truth)))
+        self._network.load(weights)
+        return score(self._network, self._data, self._batches(len(self._data)))
 
     def gradient(self, weights: Weights) -> Array:
         """Of the quality."""
@@ -60,7 +43,8 @@ class Judge:
         return self._gradients(weights, min(len(self._data), _PROBE_EXAMPLES), losses)
 
     def _gradients(self, weights: Weights, count: int, losses: Sequence[Loss]) -> Array:
-        self._prepare(weights)
+        self._network.load(weights)
+        self._network.module.eval()
         network, total = self._network, np.zeros((len(losses), len(weights.vector)), np.float32)
         for module in network.module.modules():
             if isinstance(module, nn.RNNBase) and not module.dropout:
@@ -79,29 +63,13 @@ class Judge:
         """Of `count` examples, evenly spread, since the data may be sorted by class."""
         if count not in self._kept:
             rows = np.arange(count) * len(self._data) // count
-            parts = np.array_split(rows, math.ceil(count / self._batch_size))
+            parts = in_batches(self._data, rows)
             batches = map(self._data.batch, parts)
             if len(parts) > _MOST_BATCHES_KEPT:
                 return batches
             self._kept[count] = list(batches)
         return self._kept[count]
 
-    def _prepare(self, weights: Weights) -> None:
-        self._network.load(weights)
-        self._network.module.eval()
-
 
 def _minus_margin(outputs: Tensor, labels: Tensor) -> Tensor:
     return outputs.mean() + nn.functional.nll_loss(outputs, labels.to(outputs.device))
-
-
-def _misses(outputs: Tensor, labels: Tensor) -> float:
-    if labels.is_floating_point():
-        return float((outputs.reshape(labels.shape) - labels).square().sum())
-    if outputs.numel() == labels.numel():  # one logit for each yes-or-no label
-        return float(((outputs.reshape(labels.shape) > 0) != labels).sum())
-    return float((outputs.argmax(1) != labels).sum())
-
-
-def _finite(value: float) -> float:
-    return max(value, -1e9) if math.isfinite(value) else -1e9

@@ -85,7 +85,7 @@ class Run:
         books.bytes_down += sent
         books.bytes_up += received
         if self._judge and (step or books.accuracy is None):
-            books.accuracy = self._judge.score(self.model.reported).accuracy
+            books.accuracy, _, books.balanced_accuracy = self._judge.score(self.model.reported)
         signals = self._signals(round_, sent + received)
         changes = self._retuned + books.pressures.adjust(signals, self.settings)
         self._retuned = []
@@ -99,6 +99,7 @@ class Run:
             "skipped": [name for name in choosers if isinstance(round_.choices[name], Skip)],
             "uploads": [arrival.client for arrival in arrivals],
             **round_.terms._asdict(),
+            "balanced_accuracy": books.balanced_accuracy,
             "budget": self.settings.budget,
             "cpu_seconds": sum(cpu_seconds(a.telemetry) for a in arrivals if a.telemetry),
             "declined": sorted(round_.declined, key=by_number),

@@ -16,10 +16,11 @@ def write_summary(
     database: Database,
     *,
     test_accuracy: float | None,
+    test_balanced_accuracy: float | None,
     model_bytes: int,
     kinds: Mapping[str, str],
 ) -> None:
-    books = database.books()
+    books, local = database.books(), database.fact("local_accuracy") or {}
     clients = [
         {
             "name": name,
@@ -27,12 +28,14 @@ def write_summary(
             "examples": account.examples,
             "compute_seconds": account.compute_seconds,
             "paid": account.paid,
+            "local_accuracy": local.get(name),
         }
         for name, account in sorted(books.accounts.items(), key=lambda item: by_number(item[0]))
     ]
     head = {
         "format": FORMAT,
         "test_accuracy": test_accuracy,
+        "test_balanced_accuracy": test_balanced_accuracy,
         "model_bytes": model_bytes,
         "bytes_up": books.bytes_up,
         "bytes_down": books.bytes_down,

@@ -12,29 +12,31 @@ from pathlib import Path
 
 from fedmq import progress
 from fedmq.result import Result
+from fedmq.saved_model import save_description, save_model
 from fedmq.tuning import TuningWatcher
 from fedmq_aggregator import summary
 from fedmq_aggregator.admission import check_budget
 from fedmq_aggregator.aggregator import Aggregator
 from fedmq_aggregator.global_model import GlobalModel
+from fedmq_aggregator.handover import Handover
 from fedmq_aggregator.judge import Judge
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.run import Run
 from fedmq_aggregator.store import Store
+from fedmq_aggregator.survey import Informing
 from fedmq_broker.node import Node
-from fedmq_shared import tensor_files
-from fedmq_shared.config import write_toml
+from fedmq_client.stages import NO_STAGES, stages_of
 from fedmq_shared.examples import Examples
 from fedmq_shared.files import sole_use_of
 from fedmq_shared.network import Network
+from fedmq_shared.schema import Schema
+from fedmq_shared.scoring import Score
 from fedmq_shared.settings import Settings
 from fedmq_shared.task import Task
 from fedmq_shared.topics import AGGREGATOR, Address, Topics
 
 log = logging.getLogger("fedmq")
 
-MODEL_FILE = "model.safetensors"
-SETTINGS_FILE = "settings.toml"
 _CHORE_SHARE = 0.02  # of the run's time, at most, for the summary; and as much for the test score
 
 
@@ -49,6 +51,7 @@ class Brief:
     """What must stay the same when the run is resumed, besides the model and validation data."""
     kinds: Mapping[str, str] = field(default_factory=dict)
     """For summary.json only."""
+    schema: Schema | None = None
 
 
 class _Pacer:
@@ -70,7 +73,8 @@ class _Pacer:
 class AggregatorSide:
     def __init__(self, brief: Brief, settings: Settings, store: Store, fresh_id: bytes) -> None:
         self._brief = brief
-        self._network = Network(brief.task, settings.seed, settings.device, brief.validation)
+        sample = brief.validation or brief.test
+        self._network = Network(brief.task, settings.seed, settings.device, sample)
         layout = self._network.layout
         model = GlobalModel(layout, self._network.read(), settings.codec)
         judge = Judge(self._network, brief.validation) if brief.validation else None
@@ -79,6 +83,9 @@ class AggregatorSide:
                 "There is no validation data, so there is no accuracy, ΔQ or screening. "
                 "Clients are paid the bonus alone."
             )
+        augmented = sample if settings.augment != "none" else None
+        if augmented and not stages_of(self._network, augmented, settings.augment_layers):
+            log.info(NO_STAGES)
         identity = {
             **brief.identity,
             "seed": settings.seed,
@@ -87,12 +94,12 @@ class AggregatorSide:
         }
         self.run = Run(settings, model, judge, store, identity, fresh_id)
         self.node = Node(
-            Aggregator(self.run),
+            Informing(Handover(Aggregator(self.run), self.run), brief.schema),
             Address(Topics(settings.federation), AGGREGATOR),
             chunk_size=settings.chunk_size,
             parcel_limit=layout.parcel_limit,
         )
-        self._test_accuracy: float | None = None
+        self._test_score: Score | None = None
         self._summarising, self._testing = _Pacer(), _Pacer()
         tuning = TuningWatcher(self.run)
         self.run.on_commit += [self._after_round, lambda _: tuning.check()]
@@ -100,7 +107,7 @@ class AggregatorSide:
     def write_results(self) -> Result:
         reported, layout = self.run.model.reported, self.run.model.layout
         folder = self.run.store.folder
-        tensor_files.write(folder / MODEL_FILE, layout.split(reported.vector) | reported.extras)
+        save_model(folder, layout, reported)
         self._test()
         self._summarise()
         self._network.load(reported)
@@ -118,14 +125,15 @@ class AggregatorSide:
         if self._brief.test:
             with self._testing.timed():
                 judge = Judge(self._network, self._brief.test)
-                self._test_accuracy = judge.score(self.run.model.reported).accuracy
+                self._test_score = judge.score(self.run.model.reported)
 
     def _summarise(self) -> None:
         with self._summarising.timed():
             summary.write_summary(
                 self.run.store.folder,
                 self.run.store.database,
-                test_accuracy=self._test_accuracy,
+                test_accuracy=self._test_score.accuracy if self._test_score else None,
+                test_balanced_accuracy=self._test_score.balanced if self._test_score else None,
                 model_bytes=self.run.model.layout.dense_bytes,
                 kinds=self._brief.kinds,
             )
@@ -140,9 +148,7 @@ def open_aggregator(brief: Brief, settings: Settings, fresh_id: bytes) -> Iterat
         stack.enter_context(sole_use_of(folder))
         store = stack.enter_context(Store(folder, durable=settings.out is not None))
         side = AggregatorSide(brief, settings, store, fresh_id)
-        # The broker's URL may hold a password.
-        stored = settings.model_dump(mode="json", exclude={"broker", "out"})
-        write_toml(folder / SETTINGS_FILE, stored)
+        save_description(folder, settings, brief.schema)
         progress.show_start(side.run)
         try:
             yield side

@@ -15,6 +15,8 @@ from fedmq_shared.errors import InputError
 from fedmq_shared.task import Task
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fedmq.aggregator_side import Brief
     from fedmq_shared.settings import Settings
 
@@ -48,7 +50,7 @@ def simulate(
 def run_aggregator(
     task: Task,
     *,
-    broker: str,
+    broker: str | None = None,
     validation: Any = None,
     test: Any = None,
     out: Folder | None = None,
@@ -62,14 +64,23 @@ def run_aggregator(
 
 
 def run_client(
-    task: Task, *, data: Any, name: str, broker: str, out: Folder | None = None, **settings: Any
-) -> None:
-    """Take part with this device's data until the run finishes; `out` keeps the client's state."""
+    task: Task,
+    *,
+    data: Any,
+    name: str | None = None,
+    broker: str | None = None,
+    out: Folder | None = None,
+    **settings: Any,
+) -> nn.Module | None:
+    """Take part with this device's data until the run finishes; `out` keeps the client's state.
+
+    With `final_model=True` or a `holdout`, it returns the final model.
+    """
     from fedmq.live_client import take_part
     from fedmq_shared.examples import as_examples
 
     resolved = _resolved(settings, name=name, broker=broker, out=out)
-    take_part(task, as_examples(data, "data"), resolved)
+    return take_part(task, as_examples(data, "data"), resolved)
 
 
 def _resolved(settings: Mapping[str, Any], **named: Any) -> Settings:
@@ -80,7 +91,7 @@ def _resolved(settings: Mapping[str, Any], **named: Any) -> Settings:
         raise InputError(
             f"{min(misplaced)!r} is for the command line. Here, pass the model and data themselves."
         )
-    return resolve({**settings, **named})
+    return resolve({**settings, **{k: v for k, v in named.items() if v is not None}})
 
 
 def _brief(task: Task, validation: Any, test: Any) -> Brief:

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -79,15 +80,18 @@ def write_json(report: dict[str, Any], stream: TextIO) -> None:
     stream.write("\n")
 
 
-def write_csv(rows: Sequence[dict[str, Any]], stream: TextIO) -> None:
+def write_csv(rows: Iterable[Mapping[str, Any]], stream: TextIO) -> None:
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerows(row.keys() for row in rows[:1])
-    writer.writerows(map(as_text_cell, row.values()) for row in rows)
+    for number, row in enumerate(rows):
+        if not number:
+            writer.writerow(row)
+        writer.writerow(map(as_text_cell, row.values()))
 
 
 def as_text_cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    is_formula = is_formula and not re.fullmatch(r"-[0-9]+", str(value))
     return f"'{value}" if is_formula else value
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from fedmq.cast import Part
+from fedmq.keepsake import Keepsake
 from fedmq_broker.node import Node, Packet
 from fedmq_client.chooser import Chooser, make_policy
 from fedmq_client.client import Client
+from fedmq_client.collector import Collector
 from fedmq_client.learner import Learner
 from fedmq_client.memory import Memory
 from fedmq_client.misbehaviour import Misbehaving, corrupted_labels
@@ -16,6 +18,7 @@ from fedmq_client.trainer import Trainer
 from fedmq_client.vitals import OwnerLimits, Vitals
 from fedmq_shared import wire
 from fedmq_shared.examples import Examples
+from fedmq_shared.machine import Role
 from fedmq_shared.settings import Settings
 from fedmq_shared.task import Task
 from fedmq_shared.topics import Address, Topics
@@ -41,6 +44,7 @@ class ClientSide:
         memory: Memory,
         sensors: Callable[[], Vitals],
         instance: int,
+        keepsake: Keepsake | None = None,
     ) -> None:
         choosing, training = np.random.default_rng([settings.seed, *name.encode()]).spawn(2)
         policy = make_policy(settings.policy, learner.class_counts, choosing)
@@ -49,8 +53,11 @@ class ClientSide:
         self.client = Client(learner, chooser, memory, training, instance)
         topics = Topics(settings.federation)
         self.will = Packet(topics.up(name), wire.encode(self.client.farewell))
+        role: Role = self.client
+        if keepsake and keepsake.wanted:
+            role = Collector(role, learner.layout, keepsake.take)
         self.node = Node(
-            self.client,
+            role,
             Address(topics, name),
             chunk_size=settings.chunk_size,
             parcel_limit=learner.layout.parcel_limit,

@@ -5,17 +5,21 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from fedmq.aggregator_side import Brief
-from fedmq.cast import DEFAULT_CLIENTS, Part, cast
+from fedmq.cast import Part, cast
 from fedmq.client_side import make_learner
 from fedmq.data.split import Split
+from fedmq.keepsake import Keepsake
+from fedmq.models.finding import named_task
 from fedmq.result import Result
-from fedmq.simulator.simulation import Simulation, open_simulation
+from fedmq.simulator.simulation import Member, Simulation, open_simulation
+from fedmq_shared.errors import InputError
 from fedmq_shared.examples import Examples
 from fedmq_shared.settings import Settings
 
 
 def named_brief(split: Split, settings: Settings) -> Brief:
-    return Brief(split.task, split.validation(), split.test(), {"dataset": settings.dataset})
+    task, identity = named_task(settings, split.schema), {"dataset": split.identity}
+    return Brief(task, split.validation(), split.test(), identity, schema=split.schema)
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,27 @@ class Federation:
     @classmethod
     def named(cls, settings: Settings) -> "Federation":
         """From the data set and the model that the settings name."""
-        split, clients = Split(settings), settings.clients or DEFAULT_CLIENTS
-        brief = named_brief(split, settings)
-        dealt = {"clients": clients, "partition": settings.partition, "samples": settings.samples}
-        brief = replace(brief, identity={**brief.identity, **dealt})
-        return cls.of(brief, split.shares(clients), settings)
+        if settings.dataset == "none":
+            raise InputError("Only `fedmq aggregator` can do without data. Name a --dataset.")
+        split = Split(settings)
+        names, brief = split.client_names(), named_brief(split, settings)
+        dealt = {"clients": len(names), "partition": settings.partition}
+        brief = replace(brief, identity={**brief.identity, **dealt, "samples": settings.samples})
+        unnamed = cls.of(brief, split.shares(len(names)), settings)
+        parts = [part._replace(name=n) for part, n in zip(unnamed.parts, names, strict=True)]
+        return replace(unnamed, parts=parts)
+
+    def members(self) -> list[Member]:
+        task, settings, members = self.brief.task, self.settings, []
+        for share, part in zip(self.shares, self.parts, strict=True):
+            home = settings.out / "clients" / part.name if settings.out else None
+            keepsake = Keepsake(task, share, settings, home)
+            learner = make_learner(task, keepsake.training, part, settings)
+            members.append(Member(learner, part, keepsake, home))
+        return members
 
     def simulation(self) -> AbstractContextManager[Simulation]:
-        members = [
-            (make_learner(self.brief.task, share, part, self.settings), part)
-            for share, part in zip(self.shares, self.parts, strict=True)
-        ]
-        return open_simulation(self.brief, members, self.settings)
+        return open_simulation(self.brief, self.members(), self.settings)
 
     def simulate(self) -> Result:
         with self.simulation() as simulation:

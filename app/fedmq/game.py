@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmq.client_side import make_learner
 from fedmq.federation import Federation
 from fedmq.simulator.simulation import Device, Simulation
 from fedmq_aggregator.contribution import Contribution, Delta
@@ -57,10 +56,7 @@ def play(federation: Federation, freeze: Sequence[int]) -> list[Game]:
     if len(federation.parts) > MOST_PLAYERS or settings.policy != "dqn":
         raise InputError(f"The game takes --policy dqn and at most --clients {MOST_PLAYERS}.")
     # Stand-ins train for the frozen round, so that the run itself goes on undisturbed.
-    stand_ins = [
-        make_learner(federation.brief.task, share, part, settings)
-        for share, part in zip(federation.shares, federation.parts, strict=True)
-    ]
+    stand_ins = [member.learner for member in federation.members()]
     games, costs = [], {}
 
     def after_round(closed: ClosedRound) -> None:

@@ -11,17 +11,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from fedmq.aggregator_side import SETTINGS_FILE, AggregatorSide
+from fedmq.aggregator_side import AggregatorSide
 from fedmq.cast import Part
 from fedmq.cores import core_count, use_threads
 from fedmq.federation import Federation
 from fedmq.live_aggregator import open_live
 from fedmq.result import Result
+from fedmq.saved_model import SETTINGS_FILE
 from fedmq_broker.endpoint import Endpoint
 from fedmq_broker.live import LiveDriver
 from fedmq_broker.local import LocalBroker
 from fedmq_broker.process import Child
-from fedmq_shared.errors import FedmqError
+from fedmq_shared.errors import FedmqError, InputError
 
 log = logging.getLogger("fedmq")
 
@@ -116,6 +117,8 @@ class Launch:
 @contextmanager
 def open_launch(federation: Federation) -> Iterator[Launch]:
     """The broker is up; no client is started yet."""
+    if federation.settings.credentials:
+        raise InputError("Credentials name one device. Use `fedmq aggregator` and `fedmq client`.")
     with ExitStack() as stack:
         side = stack.enter_context(open_live(federation.brief, federation.settings))
         broker = federation.settings.broker or str(stack.enter_context(LocalBroker()).endpoint)

@@ -19,7 +19,7 @@ def open_live(brief: Brief, settings: Settings) -> AbstractContextManager[Aggreg
 
 
 def aggregate(brief: Brief, settings: Settings) -> Result:
-    endpoint = Endpoint.parse(settings.broker)
+    endpoint = Endpoint.parse(settings.broker, settings.credentials)
     if settings.threads:
         use_threads(settings.threads)
     with open_live(brief, settings) as side:

@@ -53,6 +53,13 @@ def show_round(row: Mapping[str, Any], rounds: int) -> None:
 
 
 def show_end(summary: Mapping[str, Any], folder: object) -> None:
+    plain, balanced = summary["test_accuracy"], summary["test_balanced_accuracy"]
+    if balanced is not None and abs(plain - balanced) >= 0.001:
+        log.info("Balanced test accuracy, with every class counting alike: %s.", _percent(balanced))
+    local = {c["name"]: c["local_accuracy"] for c in summary["clients"]}
+    if scored := {name: score for name, score in local.items() if score is not None}:
+        worst = min(scored, key=scored.__getitem__)
+        log.info("Worst served: %s, at %s on its own data.", worst, _percent(scored[worst]))
     log.info(
         "Test accuracy %s after %d rounds, %s and %.1f s. Results are in %s.",
         _percent(summary["test_accuracy"]),

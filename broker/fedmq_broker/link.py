@@ -93,7 +93,7 @@ class Link:
         with self._using:
             self._closing.set()
             if self._session:
-                last = self._will.topic if self._will else self._address.topics.round
+                last = self._address.own_topic
                 self._session.may_publish(last, _FAREWELL_SECONDS)  # waits for what went before
                 self._session.close()
         self._bell.close()

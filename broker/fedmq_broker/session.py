@@ -44,7 +44,7 @@ class Session:
         client.on_socket_close = lambda *_: self.ended.set()
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
-        client.on_message = lambda _, __, message: post(Packet(message.topic, message.payload))
+        client.on_message = lambda _, __, got: post(Packet(got.topic, bytes(got.payload)))
 
     def open(self, keepalive: float, patience: float, will: Packet | None = None) -> None:
         """Raises OSError if there is no connection; otherwise see `accepted` and `refusal`."""
@@ -66,7 +66,8 @@ class Session:
         self._client.subscribe([(topic, 0) for topic in topics])
         if not self.wait_until(lambda: self._granted is not None, patience):
             return None
-        return [t for t, code in zip(topics, self._granted or (), strict=False) if code.is_failure]
+        codes: list[ReasonCode] = self._granted or []
+        return [topic for topic, code in zip(topics, codes, strict=False) if code.is_failure]
 
     def publish(self, *packets: Packet) -> None:
         """Several leave as one TCP segment where they fit, and so wake the broker once."""

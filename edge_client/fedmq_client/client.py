@@ -86,7 +86,7 @@ class Client:
         self._learner = learner
         self._memory = memory
         self._rng = rng
-        self._run = memory.load("run").get("id", np.empty(0)).tobytes()
+        self._run = memory.run_id()
         self._workshop: Workshop | None = None
         self._announcement: Announcement | None = None
         self._engagement: _Engagement | None = None

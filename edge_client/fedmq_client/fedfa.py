@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fedmq_client.alignment import Alignment
 from fedmq_client.stages import Stage
+from fedmq_shared.messages import Augment
 from fedmq_shared.tensors import Array, Tensors
 
 CHANCE = 0.5
@@ -97,10 +98,11 @@ class Augmenter:
 
 
 class FedFA:
-    def __init__(self, stages: list[Stage], *, align: bool) -> None:
+    def __init__(self, stages: list[Stage], parts: Augment) -> None:
         self._stages = stages
+        self._parts = parts
         self._augmenters = [Augmenter(stage.channels) for stage in stages]
-        self._alignment = Alignment(stages[-1].channels) if align else None
+        self._alignment = Alignment(stages[-1].channels) if parts in ("fedfa+", "align") else None
         self._calls: Counter[int] = Counter()
         self._penalty: Tensor | None = None
 
@@ -124,8 +126,10 @@ class FedFA:
 
     def statistics(self) -> Tensors:
         """What this client shares. Half precision is ample for a variance across clients."""
-        moments = np.concatenate([augmenter.moments for augmenter in self._augmenters], axis=1)
-        shared = {"moments": moments.clip(-6e4, 6e4)}
+        shared = {}
+        if self._parts in ("fedfa", "fedfa+"):
+            moments = np.concatenate([augmenter.moments for augmenter in self._augmenters], axis=1)
+            shared["moments"] = moments.clip(-6e4, 6e4)
         if self._alignment:
             shared["histogram"] = self._alignment.histogram
         return {name: values.astype(np.float16) for name, values in shared.items()}
@@ -147,7 +151,7 @@ class FedFA:
         self._calls[index] += 1
         if not module.training or self._calls[index] != self._stages[index].call:
             return None
-        if rng.random() < CHANCE:
+        if self._parts != "align" and rng.random() < CHANCE:
             features = self._augmenters[index](features, rng)
         if self._alignment and index == len(self._stages) - 1:
             self._penalty = self._alignment(features)

@@ -33,6 +33,11 @@ class Memory:
             path.unlink()
         return arrays or {}
 
+    def run_id(self) -> bytes:
+        """Of the run that it last took part in, unless it saw that one end."""
+        saved = self.load("run")
+        return saved["id"].tobytes() if "id" in saved else b""
+
     def restore(self, group: str, live: Tensors) -> None:
         """Write saved values into the live arrays that they fit."""
         for name, saved in self.load(group).items():

@@ -8,6 +8,18 @@ from fedmq_shared.messages import Recipe
 MAX_GRADIENT_NORM = 5.0
 
 
+class Borrowed:
+    """A user's torch optimiser, with the same step."""
+
+    def __init__(self, optimiser: "torch.optim.Optimizer") -> None:
+        self._optimiser = optimiser
+
+    def step(self, loss: Tensor) -> None:
+        self._optimiser.zero_grad()
+        loss.backward()
+        self._optimiser.step()
+
+
 class SGD:
     """Lasts one round: momentum starts at zero, and FedProx's anchor is where the round began."""
 

@@ -1,12 +1,18 @@
 """Finds where a model's convolutional stages end, by watching one forward pass."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedmq_shared.errors import InputError
+from fedmq_shared.examples import Examples
+from fedmq_shared.network import Network
+
+NO_STAGES = "FedFA is off: it follows convolutions, and this model has none."
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -16,6 +22,30 @@ class Stage(NamedTuple):
     channels: int
 
 
+def stages_of(network: Network, data: Examples, names: Sequence[str]) -> list[Stage]:
+    """After the named layers, or else wherever they are found."""
+    sample, model = data.inputs(np.zeros(2, int)), network.module
+    if names:
+        return [_named_stage(model, name, lambda: network.outputs(sample)) for name in names]
+    return find_stages(model, lambda: network.outputs(sample))
+
+
+def _named_stage(model: nn.Module, name: str, forward: Callable[[], object]) -> Stage:
+    layer, outputs = dict(model.named_modules(remove_duplicate=False)).get(name), []
+    if layer is not None:
+        _watching(model, [layer], lambda _, __, output: outputs.append(output), forward)
+    if layer is None or not outputs or not _is_feature_map(outputs[-1]):
+        raise InputError(
+            f"The model has no layer {name!r} that yields feature maps, batch × channels × space. "
+            "Mend --augment-layers, or leave it out to have them found."
+        )
+    return Stage(layer, len(outputs), outputs[-1].shape[1])
+
+
+def _is_feature_map(output: object) -> TypeGuard[Tensor]:
+    return isinstance(output, Tensor) and output.ndim >= 3 and output.shape[2:].numel() >= 2
+
+
 def find_stages(model: nn.Module, forward: Callable[[], object]) -> list[Stage]:
     """For each size of feature map, the last layer that follows a convolution and yields it."""
     calls: Counter[nn.Module] = Counter()
@@ -23,7 +53,7 @@ def find_stages(model: nn.Module, forward: Callable[[], object]) -> list[Stage]:
 
     def watch(module: nn.Module, _: object, output: object) -> None:
         calls[module] += 1
-        if not isinstance(output, Tensor) or output.ndim < 3 or output.shape[2:].numel() < 2:
+        if not _is_feature_map(output):
             return
         end = Stage(module, calls[module], output.shape[1]), output.shape[2:]
         if isinstance(module, _CONVOLUTIONS):
@@ -32,7 +62,17 @@ def find_stages(model: nn.Module, forward: Callable[[], object]) -> list[Stage]:
             ends[-1] = end
 
     leaves = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
-    hooks = [leaf.register_forward_hook(watch) for leaf in leaves if not list(leaf.children())]
+    _watching(model, [leaf for leaf in leaves if not list(leaf.children())], watch, forward)
+    return list({size: stage for stage, size in ends}.values())
+
+
+def _watching(
+    model: nn.Module,
+    layers: Sequence[nn.Module],
+    watch: Callable[[nn.Module, Any, Any], None],
+    forward: Callable[[], object],
+) -> None:
+    hooks = [layer.register_forward_hook(watch) for layer in layers]
     model.eval()
     try:
         with torch.no_grad():
@@ -40,4 +80,3 @@ def find_stages(model: nn.Module, forward: Callable[[], object]) -> list[Stage]:
     finally:
         for hook in hooks:
             hook.remove()
-    return list({size: stage for stage, size in ends}.values())

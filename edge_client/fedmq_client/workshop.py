@@ -89,10 +89,10 @@ class Workshop:
         arrays["vector"] = weights.vector
         if self.remainder.vector is not None and not self.cancelled.is_set():
             arrays["remainder"] = self.remainder.vector
-        memory.save("model", arrays)
+        memory.save("replica", arrays)
 
     def restore(self, memory: Memory) -> None:
-        saved = memory.load("model", once=True)
+        saved = memory.load("replica", once=True)
         if saved and saved["run"].tobytes() == self.welcome.run:
             extras = {k.removeprefix("extra/"): v for k, v in saved.items() if "/" in k}
             weights = Weights(saved["vector"], extras)

@@ -1,6 +1,5 @@
 """Settings from what a user wrote: flags or keywords over a file, over a preset."""
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Mapping
@@ -13,8 +12,10 @@ from pydantic import BaseModel, ValidationError
 from fedmq_shared.errors import InputError
 from fedmq_shared.files import replacing
 from fedmq_shared.settings import PRESETS, Settings
+from fedmq_shared.text import decoded
 
 MAX_FILE = 2**20
+DEVICE_FILE = "device.toml"
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -22,17 +23,27 @@ Checked = TypeVar("Checked", bound=BaseModel)
 def resolve(
     given: Mapping[str, Any], file: Path | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
-    values = dict(defaults or {}) | (read_toml(file) if file else {}) | plain_keys(given)
+    values = (read_toml(file) if file else {}) | plain_keys(given)
+    values = dict(defaults or {}) | _provisioned(values.get("credentials")) | values
     for key, value in values.items():  # TOML and the command line have no null
         field = Settings.model_fields.get(key)
         if value == "none" and field and field.default is None:
             values[key] = None
     if isinstance(values.get("bad"), str):
         values["bad"] = [values["bad"]]
+    if values.get("group"):
+        values.setdefault("partition", "group")
     settings = checked(Settings, PRESETS.get(str(values.get("preset")), {}) | values, file)
     if settings.hard_budget and settings.budget is None:
         raise InputError("--hard-budget needs a budget to hold. Add one, such as --budget 200kB.")
     return settings
+
+
+def _provisioned(credentials: object) -> dict[str, Any]:
+    """A credentials folder may say where the broker is, and who we are to it."""
+    file = Path(credentials, DEVICE_FILE) if isinstance(credentials, str | Path) else None
+    found = read_toml(file) if file and file.is_file() else {}
+    return {key: found[key] for key in ("broker", "federation", "name") if key in found}
 
 
 def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = None) -> Checked:
@@ -67,9 +78,7 @@ def read_toml(file: Path) -> dict[str, Any]:
     if len(content) > MAX_FILE:
         raise InputError(f"{file} is over 1 MiB, too large for settings. Check the path.")
     try:
-        return plain_keys(
-            tomllib.loads(_decoded(content).replace("\r\n", "\n").replace("\r", "\n"))
-        )
+        return plain_keys(tomllib.loads(decoded(content)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f'{file} is not valid TOML: {error}. Write one key = value a line, with text in "".'
@@ -96,12 +105,3 @@ def _with_plain_keys(value: Any) -> Any:
     if isinstance(value, list):
         return [_with_plain_keys(item) for item in value]
     return plain_keys(value) if isinstance(value, dict) else value
-
-
-def _decoded(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")

@@ -32,9 +32,21 @@ class Examples(ABC):
             return np.array([len(self)])
         return np.bincount(self.labels[self.labels >= 0])
 
+    def subset(self, rows: Array) -> "Examples":
+        return _Subset(self, rows)
+
     def fingerprint(self) -> str:
         """Tells this data from other data. Inputs are left out, as a transform may be random."""
         return f"{len(self)} examples, labels {digest_of(raw_bytes(self.labels)).hex()}"
+
+
+class _Subset(Examples):
+    def __init__(self, whole: Examples, rows: Array) -> None:
+        super().__init__(whole.labels[rows])
+        self._whole, self._rows = whole, rows
+
+    def inputs(self, rows: Array) -> Tensor:
+        return self._whole.inputs(self._rows[rows])
 
 
 class ArrayExamples(Examples):

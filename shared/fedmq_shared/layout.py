@@ -88,6 +88,17 @@ class Layout:
     def split(self, vector: Array) -> Tensors:
         return {name: vector[at].reshape(self.slots[name].shape) for name, at in self.spans.items()}
 
+    def tensors_of(self, weights: Weights) -> Tensors:
+        return self.split(weights.vector) | weights.extras
+
+    def weights_from(self, tensors: Mapping[str, Array]) -> Weights:
+        """From a peer's or a file's tensors, which must be the whole model."""
+        if odd := tensors.keys() ^ self.slots.keys():
+            raise PeerError(f"tensor {min(odd)!r} is missing or unknown")
+        extras = {name: tensors[name].copy() for name in tensors.keys() - self.spans.keys()}
+        self.check(extras, "frozen", "buffer")
+        return Weights(self.join({name: tensors[name] for name in self.spans}), extras)
+
     def join(self, tensors: Mapping[str, Array]) -> Array:
         """The vector made of a peer's tensors, matched by name."""
         if odd := tensors.keys() ^ self.spans.keys():

@@ -128,3 +128,19 @@ class Role(Protocol):
     def done(self) -> bool: ...
 
     def handle(self, event: Event, now: float) -> list[Action]: ...
+
+
+class Around:
+    """A role that adds a duty to another, and otherwise is that role."""
+
+    def __init__(self, inner: Role) -> None:
+        self.inner = inner
+        self.meter = inner.meter
+
+    @property
+    def wake_at(self) -> float:
+        return self.inner.wake_at
+
+    @property
+    def done(self) -> bool:
+        return self.inner.done

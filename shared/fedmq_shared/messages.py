@@ -16,7 +16,8 @@ Body: TypeAlias = Annotated[bytes | memoryview, SkipValidation]
 """Raw bytes that follow the header, which holds only their length."""
 
 Codec = Literal["auto", "int8", "dense"]
-Augment = Literal["none", "fedfa", "fedfa+"]
+Augment = Literal["none", "fedfa", "fedfa+", "fedfa-k1", "align"]
+ImageAugment = Literal["none", "shift", "flip-shift"]
 SkipReason = Literal["policy", "battery", "temperature", "bytes"]
 Verdict = Literal["accepted", "screened", "refused", "expired"]
 Phase = Literal["gathering", "open", "finished"]
@@ -45,6 +46,8 @@ class Recipe(NamedTuple):
     logit_offset: StrictBool
     augment: Augment
     codec: Codec
+    augment_layers: tuple[Text, ...]
+    image_augment: ImageAugment
 
 
 class Telemetry(NamedTuple):
@@ -116,6 +119,14 @@ class Receipt(NamedTuple):
     reason: Text
 
 
+class Agreed(NamedTuple):
+    schema: Body
+
+
+class Final(NamedTuple):
+    weights: Body
+
+
 # From a client.
 
 
@@ -160,7 +171,20 @@ class Failure(NamedTuple):
     cause: Text
 
 
-# Either way: the frames that carry a Model, an Update or a Mismatch.
+class Described(NamedTuple):
+    schema: Body
+
+
+class Collect(NamedTuple):
+    run: Digest  # whose final model it wants
+
+
+class Appraisal(NamedTuple):
+    accuracy: Real | None  # of the final model, on data that the client held out
+    examples: Count
+
+
+# Either way: the frames that carry a parcel.
 
 
 class Chunk(NamedTuple):
@@ -181,11 +205,11 @@ class Got(NamedTuple):
     parcel: Digest
 
 
-Parcel: TypeAlias = Model | Update | Mismatch
+Parcel: TypeAlias = Model | Update | Mismatch | Agreed | Described | Final
 Frame: TypeAlias = Chunk | Want | Got
 Message: TypeAlias = (
     Announcement | Welcome | Declined | Receipt | Hello | Bye | Join | Skip | Failure
-) | (Parcel | Frame)
+) | (Collect | Appraisal | Parcel | Frame)
 
 KINDS: dict[int, type[Message]] = {
     1: Announcement,
@@ -194,12 +218,17 @@ KINDS: dict[int, type[Message]] = {
     4: Model,
     5: Declined,
     6: Receipt,
+    7: Agreed,
+    8: Final,
     20: Hello,
     21: Bye,
     22: Join,
     23: Skip,
     24: Update,
     25: Failure,
+    26: Described,
+    27: Collect,
+    28: Appraisal,
     40: Chunk,
     41: Want,
     42: Got,

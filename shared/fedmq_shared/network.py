@@ -18,7 +18,7 @@ _seeding = threading.Lock()
 
 class Network:
     def __init__(self, task: Task, seed: int, device: str, sample: Examples | None) -> None:
-        self._task = task
+        self.task = task
         self.device = _checked_device(device)
         self.module = _build(task, seed).to(self.device)
         if sample is not None:
@@ -45,22 +45,26 @@ class Network:
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        for name, values in (self.layout.split(weights.vector) | weights.extras).items():
+        for name, values in self.layout.tensors_of(weights).items():
             self._tensors[name].copy_(torch.from_numpy(values))
 
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def fitted(self, inputs: Tensor) -> Tensor:
+        """On the model's device, and in its precision."""
         dtype = next(self.module.parameters()).dtype if inputs.is_floating_point() else None
-        outputs: Tensor = self.module(inputs.to(self.device, dtype))
+        return inputs.to(self.device, dtype)
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.module(self.fitted(inputs))
         return outputs.float()
 
     def classifies(self, labels: Tensor) -> bool:
         """Whether outputs are known to be logits, one row an example."""
-        return self._task.loss is None and labels.ndim == 1 and not labels.is_floating_point()
+        return self.task.loss is None and labels.ndim == 1 and not labels.is_floating_point()
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         labels = labels.to(self.device)
-        if self._task.loss is not None:
-            return self._task.loss(outputs, labels)
+        if self.task.loss is not None:
+            return self.task.loss(outputs, labels)
         if labels.is_floating_point():
             return nn.functional.mse_loss(outputs.reshape(labels.shape), labels)
         return nn.functional.cross_entropy(outputs, labels)
@@ -71,7 +75,14 @@ class Network:
         self.module.eval()
         try:
             self.loss(self.outputs(inputs), labels)
-        except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            AssertionError,
+        ) as error:
             raise InputError(
                 f"The model does not fit the data (inputs of shape {tuple(inputs.shape[1:])}, "
                 f"labels up to {examples.labels.max()}): {error} "

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from fedmq_shared import specs
-from fedmq_shared.messages import Augment, Codec, Recipe
+from fedmq_shared.messages import Augment, Codec, ImageAugment, Recipe
 from fedmq_shared.units import parse_duration, parse_size
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
@@ -27,6 +27,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Positive = Annotated[int, Field(gt=0, le=10**9)]
+Names = Annotated[tuple[str, ...], BeforeValidator(specs.names)]
 
 
 def about(default: Any, description: str, **limits: Any) -> Any:
@@ -62,13 +63,36 @@ class General(Group):
 class Data(Group):
     """Data and model"""
 
-    dataset: str = about("digits", "digits, mnist, fashion-mnist or cifar10.")
+    dataset: str = about(
+        "digits",
+        "digits, mnist, fashion-mnist, cifar10, or the path of a table, .npz or folder; "
+        "none for an aggregator that holds no data.",
+    )
     data_dir: Path | None = about(None, "The folder that holds, or is to hold, a named set.")
-    model: str = about("cnn", "mlp, cnn, package.module:factory or file.py:factory.")
+    validation: Path | None = about(None, "Validation data of its own, for a --dataset by path.")
     samples: Positive | None = about(None, "Cap on the training examples in all.")
     partition: Annotated[str, AfterValidator(specs.partition)] = about(
-        "dirichlet:0.5", "iid, dirichlet:A or shards:K."
+        "dirichlet:0.5", "iid, dirichlet:A, shards:K, or group (the default with --group)."
     )
+    test_groups: Names = about((), "Groups, as A,B, kept out of training and used as test data.")
+    label: str | None = about(None, "A table's label column; unset, label, class or target.")
+    label_kind: Literal["class", "number"] | None = about(
+        None, "number makes it a regression; unset, by the labels."
+    )
+    classes: Names = about((), "Class names, as A,B, that may be missing from the data at hand.")
+    group: str | None = about(None, "A table's device column; each device becomes a client.")
+    features: Names = about((), "A table's input columns, as A,B; unset, all measurements.")
+    decimal: Literal["point", "comma"] | None = about(None, "A table's decimal mark, if unclear.")
+    window: Positive | None = about(None, "Rows of a table in one example, labelled by the last.")
+    stride: Positive | None = about(None, "Rows from one window to the next; unset, a quarter.")
+    image_size: Positive | None = about(
+        None, "Side of images from a folder; unset, their own up to 128, or else 64.", le=2048
+    )
+    model: str = about(
+        "cnn", "mlp, cnn, compact, a torchvision name, package.module:factory or file.py:factory."
+    )
+    weights: Path | None = about(None, "A .safetensors file to start from.")
+    trainable: Names = about((), "The layers to train, as A,B; unset, all. The rest are frozen.")
 
 
 class Rounds(Group):
@@ -107,7 +131,13 @@ class Training(Group):
     weight_decay: Weight = about(0.0, "SGD weight decay.")
     proximal: Weight = about(0.0, "FedProx's μ: the pull towards the global model.")
     logit_offset: bool = about(True, "Add the log of a client's class counts to its logits.")
-    augment: Augment = about("fedfa", "FedFA feature augmentation; fedfa+ adds alignment.")
+    augment: Augment = about(
+        "fedfa", "FedFA feature augmentation; fedfa+ adds alignment. The rest are its parts."
+    )
+    augment_layers: Names = about(
+        (), "The layers that FedFA follows, as A,B; unset, it finds them."
+    )
+    image_augment: ImageAugment = about("none", "Random shifts of images, or flips and shifts.")
 
 
 class Incentives(Group):
@@ -155,6 +185,8 @@ class Behaviour(Group):
     min_battery: float | None = about(None, "Skip under this charge, in percent.", ge=0, le=100)
     max_temperature: float | None = about(None, "Skip above this temperature, in °C.")
     daily_bytes: Size | None = about(None, "Skip rounds that would pass this many bytes in 24 h.")
+    final_model: bool = about(False, "Fetch the final model when the run ends.")
+    holdout: Decay = about(0.0, "The share of its data on which a client scores the final model.")
     bad: tuple[Annotated[str, AfterValidator(specs.bad)], ...] = about(
         (), f"KIND:N makes N clients misbehave: {', '.join(specs.BAD_KINDS)}."
     )
@@ -167,6 +199,7 @@ class Transport(Group):
     """Transport"""
 
     broker: str | None = about(None, "mqtt://host:port or mqtts://host:port.")
+    credentials: Path | None = about(None, "A folder from `fedmq provision`, or one like it.")
     federation: specs.Name = about("default", "Keeps federations on one broker apart.")
     chunk_size: Size = about(262_144, "The largest piece of a model in one message.", ge=1024)
     keepalive: Duration = about(30.0, "MQTT keepalive.", ge=1, le=65535)
@@ -207,6 +240,8 @@ class Settings(
             self.logit_offset,
             self.augment,
             self.codec,
+            self.augment_layers,
+            self.image_augment,
         )
 
 

@@ -32,8 +32,8 @@ def _match(pattern: str, text: str, mend: str) -> re.Match[str]:
 
 
 def partition(text: str) -> str:
-    mend = "use iid, dirichlet:A with A above 0, or shards:K with K at least 1"
-    match = _match(f"iid|dirichlet:{_NUMBER}|shards:{_WHOLE}", text, mend)
+    mend = "use iid, group, dirichlet:A with A above 0, or shards:K with K at least 1"
+    match = _match(f"iid|group|dirichlet:{_NUMBER}|shards:{_WHOLE}", text, mend)
     if float(match[1] or match[2] or 1) == 0:
         raise ValueError(mend)
     return match[0]
@@ -81,3 +81,11 @@ def _name(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
+
+
+def names(value: object) -> object:
+    """A list, from `a, b` or from numbers."""
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple):
+        parts = [parts]
+    return tuple(text for part in parts if (text := str(part).strip()))

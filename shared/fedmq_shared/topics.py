@@ -26,6 +26,10 @@ class Topics:
     def down(self, client: str) -> str:
         return f"fedmq/{self.federation}/down/{client}"
 
+    def probe(self, name: str) -> str:
+        """Where `fedmq doctor` talks to itself."""
+        return f"fedmq/{self.federation}/probe/{name}"
+
 
 @dataclass(frozen=True)
 class Address:
@@ -39,6 +43,11 @@ class Address:
         if self.name == AGGREGATOR:
             return [self.topics.up("+")]
         return [self.topics.down(self.name), self.topics.round]
+
+    @property
+    def own_topic(self) -> str:
+        """One that only this participant may publish on."""
+        return self.topics.round if self.name == AGGREGATOR else self.topics.up(self.name)
 
     def topic_to(self, peer: str) -> str:
         return self.topics.down(peer) if self.name == AGGREGATOR else self.topics.up(self.name)

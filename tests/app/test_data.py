@@ -13,7 +13,8 @@ from fedmq import InputError
 from fedmq.data.named import load_named
 from fedmq.data.partition import partition
 from fedmq.data.split import Split
-from fedmq.models import cnn, find_model, mlp
+from fedmq.models.built_in import cnn, mlp
+from fedmq.models.finding import find_model
 from fedmq_broker.local import free_port
 from fedmq_shared.config import resolve
 

@@ -7,7 +7,7 @@ from support import blobs, lesson
 from torch import nn
 
 from fedmq import Task
-from fedmq.models import cnn
+from fedmq.models.built_in import cnn
 from fedmq_aggregator.features import FeatureBoard
 from fedmq_client.alignment import soft_histogram, symmetric_kl
 from fedmq_client.fedfa import Augmenter, FedFA, channel_weights
@@ -83,7 +83,7 @@ def test_stages_are_found_even_behind_a_shared_layer():
 
 def test_evaluation_and_state_dict_are_untouched():
     model, x = cnn((1, 28, 28), 10), torch.randn(4, 1, 28, 28)
-    fedfa = FedFA(find_stages(model, lambda: model(x)), align=True)
+    fedfa = FedFA(find_stages(model, lambda: model(x)), "fedfa+")
     keys, plain = list(model.state_dict()), model(x)
     with fedfa.attached(np.random.default_rng(2)):
         assert torch.equal(model(x), plain) and list(model.state_dict()) == keys

@@ -10,7 +10,6 @@ from support import entries, tiny
 
 from fedmq import InputError, audit
 from fedmq.aggregator_side import AggregatorSide
-from fedmq.client_side import make_learner
 from fedmq.simulator.simulation import Simulation
 from fedmq.simulator.workers import Workers
 from fedmq_aggregator import checkpoints, intake
@@ -120,11 +119,7 @@ class Storm:
                 self.later(device.host.connect)
 
     def run(self):
-        federation = self.federation
-        members = [
-            (make_learner(federation.brief.task, share, part, federation.settings), part)
-            for share, part in zip(federation.shares, federation.parts, strict=True)
-        ]
+        members = self.federation.members()
         with Workers(1, 0) as workers:
             simulation = self.simulation = Simulation(self.new_aggregator(), members, workers)
             self.initial = simulation.side.run.model.master.vector.copy()

@@ -7,10 +7,12 @@ from typing import Any
 import click
 
 from fedmq.cli.options import given, option_for
+from fedmq_shared.config import read_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.settings import TUNABLE
 
 _RUN = click.argument("run", type=click.Path(path_type=Path))
+_MODEL = click.option("--model", metavar="file.py:factory", help="If the model's file has moved.")
 
 
 @click.command()
@@ -55,4 +57,45 @@ def tune(run: Path, **values: Any) -> None:
     click.echo("It takes effect when the next round opens.")
 
 
-COMMANDS = (ledger, tune)
+@click.command()
+@_RUN
+@click.option("--format", "form", type=click.Choice(["safetensors", "onnx"]), help="[by --out]")
+@click.option("--out", type=click.Path(path_type=Path), help="The file; unset, one in RUN.")
+@_MODEL
+def export(run: Path, form: str | None, out: Path | None, model: str | None) -> None:
+    """Write the trained model, with its class names and scaling, as safetensors or ONNX.
+
+    \b
+    Example: fedmq export runs/lab --out lab.onnx
+    """
+    from fedmq import deployment
+
+    form = form or ("onnx" if out and out.suffix.lower() == ".onnx" else "safetensors")
+    out = out or run / f"export.{form}"
+    deployment.export(deployment.load_deployed(run, model), out, onnx=form == "onnx")
+    click.echo(f"Wrote {out}.")
+
+
+@click.command(params=[option_for(key, None) for key in ("group", "decimal")])
+@_RUN
+@click.argument("file", type=click.Path(path_type=Path))
+@_MODEL
+def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
+    """Label a table, an .npz, an image or a folder of images. It prints CSV.
+
+    \b
+    Example: fedmq predict runs/lab today.csv > labelled.csv
+    """
+    from fedmq import audit, deployment
+    from fedmq.progress import quietly
+
+    deployed = deployment.load_deployed(run, model)
+    trained_by = (
+        read_toml(run / "settings.toml").get("group") if deployed.schema.shape[1:] else None
+    )
+    with quietly():
+        rows = deployment.predictions(deployed, file, **{"group": trained_by} | given(reading))
+        audit.write_csv(rows, sys.stdout)
+
+
+COMMANDS = (ledger, tune, export, predict)

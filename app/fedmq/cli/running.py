@@ -56,13 +56,12 @@ def aggregator(settings: Settings) -> None:
     \b
     Example: fedmq aggregator --broker mqtt://lab.local --clients 3 --out runs/lab
     """
-    from fedmq.data.split import Split
-    from fedmq.federation import named_brief
+    from fedmq.agreement import aggregator_brief
     from fedmq.live_aggregator import aggregate
     from fedmq.progress import show_end
 
     settings = with_folder(settings)
-    show_end(aggregate(named_brief(Split(settings), settings), settings).summary, settings.out)
+    show_end(aggregate(aggregator_brief(settings), settings).summary, settings.out)
 
 
 def client(settings: Settings) -> None:
@@ -71,13 +70,12 @@ def client(settings: Settings) -> None:
     \b
     Example: fedmq client --broker mqtt://lab.local --name pi-1 --shard 0/3 --out state
     """
-    from fedmq.data.split import Split
-    from fedmq.live_client import shard_of, take_part
+    from fedmq.agreement import client_data
+    from fedmq.live_client import take_part
+    from fedmq.models.finding import named_task
 
-    split = Split(settings)
-    task, share = split.task, split.share(*shard_of(settings))
-    del split  # the other clients' data
-    take_part(task, share, settings)
+    data, schema = client_data(settings)
+    take_part(named_task(settings, schema), data, settings, schema)
 
 
 def fresh_folder() -> Path:

@@ -1,12 +1,11 @@
 """CIFAR-10 in the forms that people have it in, none of which is unpickled."""
 
-import io
 import pickletools
-import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
+from fedmq.data.records import Coded
 from fedmq_shared.errors import InputError
 from fedmq_shared.tensors import Array
 
@@ -25,12 +24,10 @@ def find_cifar(folder: Path) -> tuple[Part, Part] | None:
                     images, labels = map(np.concatenate, zip(*batches, strict=True))
                     return (images, labels), read(test)
             if (place / "train").is_dir() and (place / "test").is_dir():
-                files = {path.as_posix(): path.read_bytes() for path in place.glob("t*/*/*.*")}
-                return _decode(files, "train"), _decode(files, "test")
+                return _read_images(place)
             for archive in place.glob("cifar10*.tar.gz"):
-                files = _unpacked(archive)
-                return _decode(files, "train"), _decode(files, "test")
-        except (OSError, ValueError, EOFError, tarfile.TarError) as error:
+                return _read_images(archive)
+        except (OSError, ValueError, EOFError) as error:
             raise InputError(f"Cannot read CIFAR-10 in {place}: {error}. Fetch it again.") from None
     return None
 
@@ -53,22 +50,12 @@ def _read_python(path: Path) -> Part:
     return np.frombuffer(pixels, np.uint8).reshape(len(labels), *_SHAPE), np.array(labels)
 
 
-def _unpacked(archive: Path) -> dict[str, bytes]:
-    with tarfile.open(archive, "r|gz") as tar:
-        return {entry.name: file.read() for entry in tar if (file := tar.extractfile(entry))}
+def _read_images(source: Path) -> tuple[Part, Part]:
+    from fedmq.data.images import image_files, read_images
 
-
-def _decode(files: dict[str, bytes], part: str) -> Part:
-    """Images laid out as PART/CLASS/NAME."""
-    from PIL import Image
-
-    paths = sorted(
-        (path, name)
-        for name in files
-        if (path := PurePosixPath(name)).parent.parent.name == part
-        and path.suffix.lower() in (".jpg", ".jpeg", ".png")
-        and not path.name.startswith(".")
-    )
-    pictures = (Image.open(io.BytesIO(files[name])).convert("RGB") for _, name in paths)
-    images = np.stack([np.asarray(picture) for picture in pictures]).transpose(0, 3, 1, 2)
-    return images, np.unique([path.parent.name for path, _ in paths], return_inverse=True)[1]
+    records = read_images(source, image_files(source), _SHAPE[1:])
+    labels, tested = records.labels, records.for_testing
+    if tested is None or not isinstance(labels, Coded):
+        raise ValueError("it lacks train/ or test/")
+    train, test = ((records.values[rows], labels.codes[rows]) for rows in (~tested, tested))
+    return train, test

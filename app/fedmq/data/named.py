@@ -13,10 +13,15 @@ from fedmq.data.cifar import Part, find_cifar
 from fedmq.data.idx import read_idx
 from fedmq_shared.errors import InputError
 from fedmq_shared.examples import ArrayExamples
+from fedmq_shared.schema import Schema
 
 log = logging.getLogger("fedmq")
 
+NAMES = ("digits", "mnist", "fashion-mnist", "cifar10")
 CLASSES = 10
+_DIGITS = tuple("0123456789")
+_CLOTHES = "T-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
+_THINGS = "airplane automobile bird cat deer dog frog horse ship truck"
 _DOWNLOAD_TIMEOUT = 30
 
 
@@ -26,6 +31,18 @@ class Source:
 
     train: ArrayExamples
     test: ArrayExamples | None
+    classes: tuple[str, ...] = _DIGITS
+
+    @property
+    def schema(self) -> Schema:
+        train = self.train
+        return Schema(
+            kind="images",
+            shape=train.values.shape[1:],
+            classes=self.classes,
+            mean=(float(train.mean),),
+            spread=(float(train.spread),),
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,7 @@ class _Named:
     find: Callable[[Path], tuple[Part, Part] | None]
     mean: float
     spread: float
+    classes: tuple[str, ...] = _DIGITS
 
 
 def _find_idx(folder: Path) -> tuple[Part, Part] | None:
@@ -54,16 +72,14 @@ def _find_idx(folder: Path) -> tuple[Part, Part] | None:
 
 _NAMED = {
     "mnist": _Named("MNIST", _find_idx, 33.3, 78.6),
-    "fashion-mnist": _Named("FashionMNIST", _find_idx, 72.9, 90.0),
-    "cifar10": _Named("CIFAR10", find_cifar, 120.7, 64.2),
+    "fashion-mnist": _Named("FashionMNIST", _find_idx, 72.9, 90.0, tuple(_CLOTHES.split())),
+    "cifar10": _Named("CIFAR10", find_cifar, 120.7, 64.2, tuple(_THINGS.split())),
 }
 
 
 def load_named(name: str, folder: Path | None) -> Source:
     if name == "digits":
         return Source(_digits(), None)
-    if name not in _NAMED:
-        raise InputError(f"There is no data set {name!r}. Use digits, {', '.join(_NAMED)}.")
     named = _NAMED[name]
     folder = (folder or Path("~/.cache/fedmq")).expanduser()
     places = (folder / named.torchvision_name / "raw", folder / name, folder)
@@ -72,7 +88,7 @@ def load_named(name: str, folder: Path | None) -> Source:
         _download(name, folder)
         return load_named(name, folder)
     train, test = (ArrayExamples(*part, named.mean, named.spread) for part in found)
-    return Source(train, test)
+    return Source(train, test, named.classes)
 
 
 def _digits() -> ArrayExamples:

@@ -16,6 +16,8 @@ def partition(labels: Array, clients: int, spec: str, rng: np.random.Generator) 
             f"{len(labels)} training examples are too few for {clients} clients under {spec}; "
             f"it takes {needed}. Lower --clients, or raise --samples."
         )
+    if labels.dtype.kind == "f":  # a regression is skewed by tenths of its range of labels
+        labels = np.searchsorted(np.quantile(labels, np.arange(1, 10) / 10), labels)
     rows = rng.permutation(len(labels))
     if kind == "iid":
         return np.array_split(rows, clients)
@@ -26,6 +28,19 @@ def partition(labels: Array, clients: int, spec: str, rng: np.random.Generator) 
         hands = rng.permutation(len(shards)).reshape(clients, -1)
         return [np.concatenate([shards[shard] for shard in hand]) for hand in hands]
     return _dirichlet(rows, labels, clients, float(argument), rng)
+
+
+def by_group(groups: Array, clients: int) -> list[Array]:
+    """With more clients than groups, each group is cut up; with fewer, groups share a client."""
+    order = np.argsort(groups, kind="stable")
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    if clients <= len(members):
+        return [np.concatenate(members[client::clients]) for client in range(clients)]
+    counts = map(len, np.array_split(np.arange(clients), len(members)))
+    hands = [h for rows, n in zip(members, counts, strict=True) for h in np.array_split(rows, n)]
+    if min(map(len, hands)) < LEAST_EXAMPLES:
+        raise InputError(f"A group is too small to share among {clients} clients. Lower --clients.")
+    return hands
 
 
 def _dirichlet(

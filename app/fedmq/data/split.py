@@ -1,16 +1,22 @@
 """One data set, split the same way by every process that has the same settings."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 
-from fedmq.data.named import CLASSES, load_named
-from fedmq.data.partition import partition
-from fedmq.models import find_model
+from fedmq.cast import DEFAULT_CLIENTS
+from fedmq.data.carving import carve, carve_shuffled
+from fedmq.data.named import NAMES, load_named
+from fedmq.data.partition import by_group, partition
+from fedmq.data.paths import read_records
+from fedmq.data.records import Coded
+from fedmq_shared.errors import InputError
 from fedmq_shared.examples import ArrayExamples
+from fedmq_shared.schema import Schema
 from fedmq_shared.settings import Settings
-from fedmq_shared.task import Task
-
-MOST_VALIDATION = 1000
-VALIDATION_SHARE, TEST_SHARE = 0.15, 0.2
+from fedmq_shared.tensors import Array, raw_bytes
+from fedmq_shared.wire import digest_of
 
 
 class Split:
@@ -18,20 +24,46 @@ class Split:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        source = load_named(settings.dataset, settings.data_dir)
-        self._pool, self._own_test = source.train, source.test
-        rows = np.random.default_rng([settings.seed, 0]).permutation(len(self._pool))
-        tested = 0 if source.test else round(len(rows) * TEST_SHARE)
-        validated = min(MOST_VALIDATION, round(len(rows) * VALIDATION_SHARE))
-        self._test, self._validation, rest = np.split(rows, [tested, tested + validated])
-        self._train = rest[: settings.samples]
-        self.task = Task(find_model(settings.model, self._pool.values.shape[1:], CLASSES))
+        self._groups: Coded | None = None
+        self._own_validation: ArrayExamples | None = None
+        self._own_test: ArrayExamples | None = None
+        self.identity = settings.dataset
+        """Tells this data from other data, wherever its files are."""
+        if settings.dataset in NAMES:
+            if settings.validation or settings.test_groups:
+                raise InputError("--validation and --test-groups need a --dataset given by path.")
+            source = load_named(settings.dataset, settings.data_dir)
+            self._pool, self._own_test, self.schema = source.train, source.test, source.schema
+            self._parts = carve_shuffled(len(self._pool), source.test is not None, settings)
+            return
+        self._records = read_records(Path(settings.dataset), settings)
+        self._apart = settings.validation and read_records(settings.validation, settings)
+        self._parts, self._groups = carve(self._records, settings), self._records.groups
+        self.adopt(self._records.described(self._parts.train, settings.classes))
+        digest = digest_of(raw_bytes(self._pool.values), self._pool.labels)
+        self.identity = f"{len(self._pool)} examples with the hash {digest.hex()}"
+
+    def adopt(self, schema: Schema) -> None:
+        """For data from a path: take a federation's names and scaling in place of its own."""
+        self.schema, self._pool = schema, self._records.examples(schema)
+        self._own_validation = self._apart.examples(schema) if self._apart else None
 
     def validation(self) -> ArrayExamples:
-        return self._pool.subset(self._validation)
+        return self._own_validation or self._pool.subset(self._parts.validation)
 
     def test(self) -> ArrayExamples:
-        return self._own_test or self._pool.subset(self._test)
+        return self._own_test or self._pool.subset(self._parts.test)
+
+    def client_names(self) -> list[str]:
+        """After their groups, if each has one to itself."""
+        count = self._settings.clients or DEFAULT_CLIENTS
+        if self._settings.partition == "group" and self._groups:
+            names = [self._groups.names[code] for code in np.unique(self._group_codes())]
+            tidy = ["client-" + re.sub(r"[^A-Za-z0-9._-]", "-", name)[:50] for name in names]
+            count = self._settings.clients or len(names)
+            if count == len(names) == len({name.lower() for name in tidy}):
+                return tidy
+        return [f"client-{index}" for index in range(count)]
 
     def shares(self, clients: int) -> list[ArrayExamples]:
         return [self._pool.subset(rows) for rows in self._rows(clients)]
@@ -39,7 +71,20 @@ class Split:
     def share(self, index: int, clients: int) -> ArrayExamples:
         return self._pool.subset(self._rows(clients)[index])
 
-    def _rows(self, clients: int) -> list[np.ndarray]:
-        rng = np.random.default_rng([self._settings.seed, 1])
-        hands = partition(self._pool.labels[self._train], clients, self._settings.partition, rng)
-        return [self._train[hand] for hand in hands]
+    def _group_codes(self) -> Array:
+        if self._groups is None:
+            raise InputError(
+                "--partition group needs groups: --group for a table, a file for each device, "
+                "or a `group` array in an .npz."
+            )
+        return self._groups.codes[self._parts.train]
+
+    def _rows(self, clients: int) -> list[Array]:
+        rng, train = np.random.default_rng([self._settings.seed, 1]), self._parts.train
+        if self._settings.partition == "group":
+            hands = by_group(self._group_codes(), clients)
+        else:
+            hands = partition(self._pool.labels[train], clients, self._settings.partition, rng)
+        if self._settings.dataset in NAMES:
+            return [train[hand] for hand in hands]
+        return [np.sort(train[hand]) for hand in hands]  # in order of time, for --holdout

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from fedmq.aggregator_side import AggregatorSide, Brief, open_aggregator
 from fedmq.cast import Part
 from fedmq.client_side import ClientSide
 from fedmq.cores import core_count
+from fedmq.keepsake import Keepsake
 from fedmq.result import Result
 from fedmq.simulator.clock import Clock
 from fedmq.simulator.hosts import Host, Network, Profile
@@ -42,12 +44,20 @@ class _LazyMemory(Memory):
             super().save(group, arrays)
 
 
+class Member(NamedTuple):
+    learner: Learner
+    part: Part
+    keepsake: Keepsake
+    home: Path | None
+
+
 class Device:
-    def __init__(self, learner: Learner, part: Part, settings: Settings, host: Host) -> None:
-        self.learner = learner
-        self.name = part.name
+    def __init__(self, member: Member, settings: Settings, host: Host) -> None:
+        self.learner = member.learner
+        self.name = member.part.name
         self.host = host
-        self.memory = _LazyMemory(settings.out / "clients" / part.name if settings.out else None)
+        self.memory = _LazyMemory(member.home)
+        self._keepsake = member.keepsake
         self.side: ClientSide | None = None
         self._settings = settings
         self._boots = 0
@@ -61,6 +71,7 @@ class Device:
             memory=self.memory,
             sensors=lambda: Vitals(hour=int(self.host.now // 3600)),
             instance=self._boots,
+            keepsake=self._keepsake,
         )
         self.host.boot(self.side.node, self.side.will)
 
@@ -68,17 +79,15 @@ class Device:
 class Simulation:
     """Nothing is switched on until `run`, so a caller can first add events to `clock`."""
 
-    def __init__(
-        self, side: AggregatorSide, members: Sequence[tuple[Learner, Part]], workers: Workers
-    ) -> None:
+    def __init__(self, side: AggregatorSide, members: Sequence[Member], workers: Workers) -> None:
         self.side = side
         self.clock = Clock()
         self.network = Network(self.clock)
         self.server = Host(self.network, workers, SERVER)
         self.devices = []
-        for learner, part in members:
-            host = Host(self.network, workers, Profile(speed=Profile.speed / part.slowdown))
-            self.devices.append(Device(learner, part, side.run.settings, host))
+        for member in members:
+            host = Host(self.network, workers, Profile(speed=Profile.speed / member.part.slowdown))
+            self.devices.append(Device(member, side.run.settings, host))
 
     def switch_on(self, devices: Sequence[Device] | None = None) -> None:
         """Boot the aggregator and these devices, or all."""
@@ -95,7 +104,7 @@ class Simulation:
 
 @contextmanager
 def open_simulation(
-    brief: Brief, members: Sequence[tuple[Learner, Part]], settings: Settings
+    brief: Brief, members: Sequence[Member], settings: Settings
 ) -> Iterator[Simulation]:
     run_id = digest_of(b"%d" % settings.seed)[:4]
     with (

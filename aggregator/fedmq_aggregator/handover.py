@@ -1,0 +1,77 @@
+"""After the last round: gives the final model to the clients that asked, and hears their scores.
+
+The notice that the run has finished waits for them, since it sends every client home.
+"""
+
+import math
+
+from fedmq_aggregator.run import Run
+from fedmq_shared.machine import Action, Announce, Around, Event, Received, Role, Send
+from fedmq_shared.messages import Appraisal, Bye, Collect, Final, Hello
+from fedmq_shared.tensors import pack_tensors
+
+
+class Handover(Around):
+    def __init__(self, inner: Role, run: Run) -> None:
+        super().__init__(inner)
+        self._run = run
+        self._owed: set[str] = set()
+        self._away: set[str] = set()
+        self._final: Final | None = None
+        self._notice: Announce | None = None
+        self._closes_at = math.inf
+        self._last_left_at = -math.inf
+
+    @property
+    def wake_at(self) -> float:
+        if self._notice is None:
+            return self.inner.wake_at
+        if self._owed - self._away:
+            return self._closes_at
+        return min(self._closes_at, self._last_left_at + self._run.settings.decision_window)
+
+    @property
+    def done(self) -> bool:
+        return self.inner.done and self._notice is None
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        actions = []
+        for action in self.inner.handle(event, now):
+            if isinstance(action, Announce) and action.message.phase == "finished" and self._owed:
+                self._notice = action
+                self._closes_at = min(self._closes_at, now + self._run.settings.deadline)
+                actions += [self._hand_to(client) for client in sorted(self._owed - self._away)]
+            else:
+                actions.append(action)
+        if isinstance(event, Received) and event.sender in self._run.books.accounts:
+            actions += self._receive(event, now)
+        if self._notice and (not self._owed or now >= self.wake_at):
+            actions.append(self._notice)
+            self._notice = None
+        return actions
+
+    def _receive(self, event: Received, now: float) -> list[Action]:
+        client = event.sender
+        match event.message:
+            case Hello():
+                self._away.discard(client)
+            case Bye() if client in self._owed:
+                self._away.add(client)
+                self._last_left_at = now
+            case Collect(run) if run == self._run.id:
+                self._owed.add(client)
+                self._away.discard(client)
+                return [self._hand_to(client)] if self._notice else []
+            case Appraisal(accuracy, _) if self._notice and client in self._owed:
+                self._owed.remove(client)
+                database = self._run.store.database
+                with database.transaction():
+                    known = database.fact("local_accuracy") or {}
+                    database.set_fact("local_accuracy", known | {client: accuracy})
+        return []
+
+    def _hand_to(self, client: str) -> Action:
+        if self._final is None:
+            model = self._run.model
+            self._final = Final(pack_tensors(model.layout.tensors_of(model.reported)))
+        return Send(client, self._final)

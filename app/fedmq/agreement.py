@@ -1,0 +1,87 @@
+"""The data of one role, read from the settings and fitted to what the federation agrees on."""
+
+import logging
+from pathlib import Path
+
+from fedmq.aggregator_side import Brief
+from fedmq.data.named import NAMES
+from fedmq.data.paths import read_records
+from fedmq.data.split import Split
+from fedmq.federation import named_brief
+from fedmq.live_client import part_of, shard_of
+from fedmq.models.finding import named_task
+from fedmq.saved_model import load_schema
+from fedmq_aggregator.summary import by_number
+from fedmq_aggregator.survey import Survey
+from fedmq_broker.endpoint import Endpoint
+from fedmq_broker.live import LiveDriver
+from fedmq_broker.node import Node
+from fedmq_client.inquiry import Inquiry
+from fedmq_client.memory import Memory
+from fedmq_shared import schema as schemas
+from fedmq_shared.examples import Examples
+from fedmq_shared.machine import Role
+from fedmq_shared.schema import Schema
+from fedmq_shared.settings import Settings
+from fedmq_shared.topics import AGGREGATOR, Address, Topics
+
+log = logging.getLogger("fedmq")
+
+
+def aggregator_brief(settings: Settings) -> Brief:
+    unset = "dataset" not in settings.model_fields_set
+    if settings.dataset == "none" or (settings.validation and unset):
+        records = settings.validation and read_records(settings.validation, settings)
+        schema = _surveyed(records.described(None, settings.classes) if records else None, settings)
+        validation = records.examples(schema) if records else None
+        return Brief(named_task(settings, schema), validation, schema=schema)
+    split = Split(settings)
+    if settings.dataset not in NAMES:
+        split.adopt(_surveyed(split.schema, settings))
+    return named_brief(split, settings)
+
+
+def client_data(settings: Settings) -> tuple[Examples, Schema]:
+    if settings.dataset in NAMES or settings.shard:
+        split = Split(settings)
+        if settings.dataset not in NAMES:
+            split.adopt(_inquired(split.schema, settings))
+        return split.share(*shard_of(settings)), split.schema
+    records = read_records(Path(settings.dataset), settings)
+    schema = _inquired(records.described(None, settings.classes), settings)
+    return records.examples(schema), schema
+
+
+def _surveyed(own: Schema | None, settings: Settings) -> Schema:
+    if fixed := load_schema(settings.out):
+        return fixed
+    log.info("Waiting to hear what data %s clients have.", settings.clients or "the")
+    survey = Survey(settings.clients, settings.decision_window)
+    _drive(survey, AGGREGATOR, settings)
+    # Its own data sets names and order, and has next to no weight in the scaling.
+    parts = {"the aggregator": own.model_copy(update={"count": 1})} if own else {}
+    parts |= {name: survey.schemas[name] for name in sorted(survey.schemas, key=by_number)}
+    schema = schemas.agreed(parts)
+    if schema.classes:
+        schema = schema.model_copy(
+            update={"classes": schemas.in_order([*schema.classes, *settings.classes])}
+        )
+    for name, part in parts.items():
+        used = schema.places_in(part.columns)
+        if unused := [column for at, column in enumerate(part.columns) if at not in used]:
+            log.warning("Left out, since %s has them but some others do not: %a.", name, unused)
+    log.info("Agreed on features %a and classes %a.", schema.columns, schema.classes)
+    return schema
+
+
+def _inquired(own: Schema, settings: Settings) -> Schema:
+    inquiry = Inquiry(own, Memory(settings.out).run_id())
+    _drive(inquiry, part_of(settings).name, settings)
+    return inquiry.schema
+
+
+def _drive(role: Role, name: str, settings: Settings) -> None:
+    address = Address(Topics(settings.federation), name)
+    node = Node(role, address, chunk_size=settings.chunk_size, parcel_limit=2 * schemas.MOST_BYTES)
+    endpoint = Endpoint.parse(settings.broker, settings.credentials)
+    LiveDriver(node, endpoint, keepalive=settings.keepalive).run()

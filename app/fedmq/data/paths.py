@@ -1,0 +1,64 @@
+"""Reads the data at a path, whatever its form."""
+
+import logging
+import tarfile
+from pathlib import Path
+
+import numpy as np
+
+from fedmq.data.arrays import read_arrays
+from fedmq.data.records import Coded, Records
+from fedmq.data.tables import rows
+from fedmq_shared.errors import InputError
+from fedmq_shared.settings import Settings
+
+log = logging.getLogger("fedmq")
+
+_MOST_LISTED = 12
+
+
+def read_records(path: Path, settings: Settings) -> Records:
+    records = _read(path.expanduser(), settings)
+    what = "a number, so this is a regression"
+    if isinstance(labels := records.labels, Coded):
+        counts = np.bincount(labels.codes, minlength=len(labels.names))
+        listed = [f"{name} ({count})" for name, count in zip(labels.names, counts, strict=True)]
+        what = f"{len(listed)} classes: {', '.join(listed[:_MOST_LISTED])}"
+    log.info(
+        "Read %d examples of shape %s%s. The label%s is %s.",
+        len(records),
+        records.values.shape[1:],
+        f" from {len(records.groups.names)} groups" if records.groups else "",
+        f", {records.label}," if records.label else "",
+        what,
+    )
+    return records
+
+
+def _read(path: Path, settings: Settings) -> Records:
+    if not path.exists():
+        raise InputError(
+            f"There is no data set or file {str(path)!r}. "
+            "Use digits, mnist, fashion-mnist, cifar10, or a path."
+        )
+    if path.suffix.lower() == ".npz":
+        return read_arrays(path, settings.label_kind)
+    if path.is_dir() or (path.suffix.lower() not in rows.SUFFIXES and tarfile.is_tarfile(path)):
+        from fedmq.data.images import image_files, read_images
+
+        images, side = image_files(path), settings.image_size
+        files = [] if images or path.is_file() else sorted(filter(_is_table, path.rglob("*")))
+        if not files:
+            if loose := [name for name in images if not name.parent.name]:
+                raise InputError(f"{loose[0]} in {path} has no class. Put it in a class's folder.")
+            return read_images(path, images, (side, side) if side else None)
+    else:
+        files = [path]
+    from fedmq.data.tables.series import read_tables
+
+    return read_tables(path, files, settings)
+
+
+def _is_table(file: Path) -> bool:
+    is_aside = file.name.lower().startswith((".", "~$", "readme", "license"))
+    return Path(file.name.lower().removesuffix(".gz")).suffix in rows.SUFFIXES and not is_aside

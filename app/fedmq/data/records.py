@@ -1,0 +1,151 @@
+"""A user's data as it was read, before a federation has agreed on its names and scaling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.examples import ArrayExamples
+from fedmq_shared.schema import MOST_CLASSES, Kind, Schema, class_key, in_order
+from fedmq_shared.tensors import Array
+
+MOST_BYTES = 2**33
+_BLOCK_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column of names, as places in `names`."""
+
+    codes: Array
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, codes: Array, spellings: Sequence[str], *, also: Sequence[str] = ()) -> "Coded":
+        """Spellings of one name are merged, and the names are put in order."""
+        names = in_order([*spellings, *also])
+        places = {class_key(name): place for place, name in enumerate(names)}
+        return cls(np.array([places[class_key(each)] for each in spellings], int)[codes], names)
+
+    @classmethod
+    def of_values(cls, values: Array) -> "Coded":
+        distinct, codes = np.unique(values, return_inverse=True)
+        return cls.of(codes, [v.decode() if isinstance(v, bytes) else str(v) for v in distinct])
+
+    def __getitem__(self, rows: Array) -> "Coded":
+        return Coded(self.codes[rows], self.names)
+
+
+@dataclass(frozen=True)
+class Records:
+    source: str
+    kind: Kind
+    values: Array
+    """NaN where a cell was empty."""
+    labels: Coded | Array | None
+    columns: tuple[str, ...] = ()
+    label: str = ""
+    groups: Coded | None = None
+    blocks: Array | None = None
+    """Examples with the same number are too alike to be split between training and testing."""
+    for_testing: Array | None = None
+    """The mask of the data's own test part."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def described(self, rows: Array | None = None, classes: Sequence[str] = ()) -> Schema:
+        """With the scaling of these rows alone, so that held-out ones steer nothing."""
+        rows = np.arange(len(self)) if rows is None else rows
+        mean, spread = _moments(self.values, rows)
+        numbers = self._label_numbers()
+        names = in_order([*self.labels.names, *classes]) if isinstance(self.labels, Coded) else ()
+        if len(names) > MOST_CLASSES or any(len(n) > 200 for n in (*names, *self.columns)):
+            raise InputError(
+                f"{self.source} has over {MOST_CLASSES} classes, or a name of over 200 "
+                "characters. Check --label; for a regression, add --label-kind number."
+            )
+        return Schema(
+            kind=self.kind,
+            shape=self.values.shape[1:],
+            columns=self.columns,
+            label=self.label,
+            classes=names,
+            mean=mean.tolist(),
+            spread=spread.tolist(),
+            label_mean=0.0 if numbers is None else float(numbers[rows].mean()),
+            label_spread=1.0 if numbers is None else float(numbers[rows].std()),
+            count=len(rows),
+        )
+
+    def inputs(self, schema: Schema) -> Array:
+        """In the schema's order and unscaled; an empty cell holds its column's mean."""
+        values, places = self.values, schema.places_in(self.columns)
+        if None in places:
+            raise InputError(
+                f"{self.source} has no measurements called {schema.columns[places.index(None)]!r}. "
+                f"The federation uses --features {','.join(schema.columns)}."
+            )
+        if places != list(range(len(self.columns))):
+            values = values[:, np.array(places, int)]
+        if values.shape[1:] != schema.shape:
+            raise InputError(
+                f"{self.source} gives inputs of shape {values.shape[1:]}, but the federation's "
+                f"have shape {schema.shape}. Use the same --window or --image-size."
+            )
+        if values.dtype.kind == "f" and (empty := np.isnan(values)).any():
+            values = np.where(empty, schema.scaling()[0], values)
+        return values
+
+    def examples(self, schema: Schema) -> ArrayExamples:
+        return ArrayExamples(self.inputs(schema), self._labels_in(schema), *schema.scaling())
+
+    def subset(self, rows: Array) -> "Records":
+        parts = {
+            name: part[rows]
+            for name in ("values", "labels", "groups", "blocks", "for_testing")
+            if (part := getattr(self, name)) is not None
+        }
+        return replace(self, **parts)
+
+    def _labels_in(self, schema: Schema) -> Array:
+        if not schema.classes and (numbers := self._label_numbers()) is not None:
+            return (numbers - schema.label_mean) / (schema.label_spread or 1.0)
+        if not schema.classes or not isinstance(self.labels, Coded):
+            raise InputError(
+                f"The labels of {self.source} are not {'classes' if schema.classes else 'numbers'}"
+                ", as the federation's are. Give every side the same --label and --label-kind."
+            )
+        places = {class_key(name): place for place, name in enumerate(schema.classes)}
+        if unknown := [name for name in self.labels.names if class_key(name) not in places]:
+            raise InputError(
+                f"{self.source} has the class {unknown[0]!r}, but the federation has only "
+                f"{', '.join(schema.classes[:20])}. Start a new run with --classes naming it."
+            )
+        return np.array([places[class_key(name)] for name in self.labels.names])[self.labels.codes]
+
+    def _label_numbers(self) -> Array | None:
+        if not isinstance(self.labels, Coded):
+            return self.labels
+        try:
+            numbers = np.array([float(class_key(name)) for name in self.labels.names])
+        except ValueError:
+            return None
+        return numbers[self.labels.codes] if (np.abs(numbers) < 1e30).all() else None
+
+
+def check_size(source: object, size: float, mend: str) -> None:
+    if size > MOST_BYTES:
+        raise InputError(f"{source} would take over {MOST_BYTES // 2**30} GiB of memory. {mend}")
+
+
+def _moments(values: Array, rows: Array) -> tuple[Array, Array]:
+    """Of each channel, without its empty cells, a block at a time."""
+    axes = (0, *range(2, values.ndim))
+    blocks = np.array_split(rows, 1 + len(rows) * values[0].size // _BLOCK_VALUES)
+    count = np.maximum(1, sum((~np.isnan(values[block])).sum(axes) for block in blocks))
+    mean = sum(np.nansum(values[block], axes, np.float64) for block in blocks) / count
+    centre = mean.reshape(-1, *(1,) * (values.ndim - 2))
+    squares = sum(np.nansum((values[block] - centre) ** 2, axes) for block in blocks)
+    return mean, np.sqrt(squares / count)

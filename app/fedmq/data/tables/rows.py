@@ -1,0 +1,159 @@
+"""The rows of a CSV, TSV, JSON Lines or xlsx file, as text, each with its line number."""
+
+import csv
+import gzip
+import json
+import re
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedmq_shared.errors import InputError
+from fedmq_shared.text import decoded
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm")
+MOST_BYTES = 2**30
+_SEPARATORS = "\t;|, "  # on a tie the earlier wins, since decimal commas look like separators
+_SAMPLE_LINES = 200
+
+Row = tuple[int, list[str]]
+
+
+class Rows(NamedTuple):
+    rows: Iterator[Row]
+    separator: str | None
+    """None where the file itself tells numbers from text."""
+
+
+def read_rows(path: Path) -> Rows:
+    content = _content(path)
+    if content.startswith(b"PK\x03\x04"):
+        return Rows(_sheet_rows(path), None)
+    text = decoded(content)
+    if "\0" in text[:10_000]:
+        raise InputError(f"{path} is not a table that fedmq reads. Save it as CSV or xlsx.")
+    if re.match(r"\s*(\[\s*)?\{", text):
+        return Rows(_json_rows(path, text), None)
+    declared = re.match(r'"?sep=(.)"?\n', text)
+    separator = declared[1] if declared else _separator_of(text)
+    return Rows(_separated_rows(path, text, separator), separator)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            blocks = iter(lambda: file.read(2**20), b"")
+            too_large = path.stat().st_size > MOST_BYTES
+            content = b"" if too_large else b"".join(islice(blocks, MOST_BYTES // 2**20 + 1))
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from None
+    if too_large or len(content) > MOST_BYTES:
+        raise InputError(f"{path} is over 1 GiB, the limit for a table. Split it by device.")
+    return content
+
+
+def _lines(text: str, separator: str) -> Iterator[str]:
+    for match in re.finditer(r".*\n|.+", text):
+        yield " ".join(match[0].split()) if separator == " " else match[0]
+
+
+def _reader(text: str, separator: str, *, strict: bool) -> Any:
+    lines = _lines(text, separator)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _separator_of(text: str) -> str:
+    """The one that gives the most lines the same number of cells."""
+
+    def agreement(separator: str) -> float:
+        try:
+            sample = list(islice(_reader(text, separator, strict=False), _SAMPLE_LINES))
+        except csv.Error:
+            return 0
+        widths = Counter(len(cells) for cells in sample if len(cells) > 1)
+        return max(widths.values(), default=0) * (0.3 if separator == " " else 1)
+
+    scores = {separator: agreement(separator) for separator in _SEPARATORS}
+    best = max(scores.values())
+    return next(s for s in _SEPARATORS if scores[s] >= 0.8 * best) if best else ","
+
+
+def _separated_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+    reader, line = _reader(text, separator, strict=False), 1
+    try:
+        for cells in reader:
+            if reader.line_num > line + 20 or (reader.line_num > line and _unclosed(cells, text)):
+                raise csv.Error("a quotation mark is not closed")
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Check its quotation marks.") from None
+
+
+def _unclosed(cells: list[str], text: str) -> bool:
+    return "\n" in cells[-1] and text.endswith(f'"{cells[-1]}')
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in record.items():
+        if isinstance(value, dict | list):
+            inner = value if isinstance(value, dict) else {str(n): v for n, v in enumerate(value)}
+            yield from _flat(inner, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}".strip(), _cell(value)
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Objects one after another, on any number of lines, or in one array."""
+    decoder, line, end = json.JSONDecoder(), 1, 0
+    for_next = re.compile(r"[\s,\[\]]*")
+    while (start := for_next.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", end, start)
+        try:
+            record, end = decoder.raw_decode(text, start)
+            yield line, dict(_flat(record))
+        except (ValueError, RecursionError, AttributeError):
+            raise InputError(f"{path}, line {line}: this is not a JSON object. Mend it.") from None
+        line += text.count("\n", start, end)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    names: dict[str, str] = {}
+    for _, record in _json_records(path, text):  # a key may first appear on any line
+        for key in record:
+            names.setdefault(key.casefold(), key)
+    yield 0, list(names.values())
+    for line, record in _json_records(path, text):
+        folded = {key.casefold(): value for key, value in record.items()}
+        yield line, [folded.get(key, "") for key in names]
+
+
+def _sheet_rows(path: Path) -> Iterator[Row]:
+    """Of the sheet with the most rows."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.filelist) > MOST_BYTES:
+                raise ValueError("unpacked, it is over 1 GiB")
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = []
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # writers misstate them
+                sheets.append([list(map(_cell, row)) for row in sheet.iter_rows(values_only=True)])
+    except Exception as error:  # openpyxl lets its XML parser's errors through
+        raise InputError(f"Cannot read {path}: {error}. Save it again as xlsx or CSV.") from None
+    rows = max(sheets, key=lambda sheet: sum(map(any, sheet)))
+    width = max(map(len, rows), default=0)
+    return ((line, row + [""] * (width - len(row))) for line, row in enumerate(rows, 1))

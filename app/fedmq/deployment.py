@@ -1,0 +1,149 @@
+"""A trained model outside the federation: exported, or labelling new data."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedmq.data.arrays import read_arrays
+from fedmq.data.records import Records
+from fedmq.models.finding import find_model
+from fedmq.saved_model import MODEL_FILE, SETTINGS_FILE, load_schema
+from fedmq_shared import tensor_files
+from fedmq_shared.config import read_toml, resolve
+from fedmq_shared.errors import InputError
+from fedmq_shared.examples import ArrayExamples
+from fedmq_shared.files import replacing
+from fedmq_shared.network import Network
+from fedmq_shared.schema import Schema
+from fedmq_shared.scoring import in_batches
+from fedmq_shared.task import Task
+
+
+class Deployed(nn.Module):
+    """Takes inputs as they are in the data, and gives logits, or a value in the label's units."""
+
+    def __init__(self, network: Network, schema: Schema) -> None:
+        super().__init__()
+        self.model = network.module.float().eval()
+        self.schema = schema
+        mean, spread = map(torch.from_numpy, schema.scaling())
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scaled = (inputs - self.get_buffer("mean")) / self.get_buffer("spread")
+        outputs: Tensor = self.model(scaled.masked_fill(scaled.isnan(), 0))
+        if self.schema.classes:
+            return outputs[:, : len(self.schema.classes)]
+        return outputs.reshape(-1, 1) * (self.schema.label_spread or 1.0) + self.schema.label_mean
+
+
+def load_deployed(folder: Path, model: str | None) -> Deployed:
+    schema, tensors = load_schema(folder), tensor_files.read(folder / MODEL_FILE)
+    if tensors is None:
+        raise InputError(
+            f"{folder} holds no finished model. Name a run's --out folder; if the run was cut "
+            "short, start it again, and stop it with Ctrl-C or let it end."
+        )
+    if schema is None:
+        raise InputError(
+            f"{folder} was trained from Python, so only that program knows its model and data. "
+            f"Use the result's .model there, or load {folder / MODEL_FILE} into your model."
+        )
+    name = model or str(read_toml(folder / SETTINGS_FILE).get("model"))
+    blank = np.zeros((2, *schema.shape)), np.zeros(2, int if schema.classes else float)
+    task = Task(find_model(name, schema.shape, schema.outputs))
+    network = Network(task, 0, "cpu", ArrayExamples(*blank))
+    slots = network.layout.slots
+    for key in sorted(slots.keys() | tensors.keys()):
+        if key not in slots or key not in tensors or slots[key].shape != tensors[key].shape:
+            raise InputError(f"Tensor {key!r} of {name} is not as in {folder}. Check --model.")
+    network.module.load_state_dict({k: torch.from_numpy(v) for k, v in tensors.items()}, False)
+    return Deployed(network, schema).eval()
+
+
+def export(deployed: Deployed, file: Path, *, onnx: bool) -> None:
+    facts = {"fedmq": deployed.schema.model_dump_json()}
+    if onnx:
+        content = _as_onnx(deployed, facts)
+    else:  # cloned, since tied weights may not share memory in the file
+        state = {k: v.clone().contiguous() for k, v in deployed.model.state_dict().items()}
+        content = safetensors.torch.save(state, facts)
+    with replacing(file) as stream:
+        stream.write(content)
+
+
+def _as_onnx(deployed: Deployed, facts: dict[str, str]) -> bytes:
+    try:
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise InputError("ONNX export needs an extra: pip install 'fedmq[onnx]'.") from None
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            program = torch.onnx.export(
+                deployed,
+                (torch.zeros(2, *deployed.schema.shape),),
+                input_names=["inputs"],
+                output_names=["outputs"],
+                dynamic_shapes=[{0: "batch"}],
+                dynamo=True,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"ONNX cannot express this model: {cause} Use safetensors.") from None
+    assert program
+    program.model.metadata_props.update(facts)
+    return bytes(program.model_proto.SerializeToString())
+
+
+@torch.no_grad()
+def predictions(deployed: Deployed, file: Path, **reading: Any) -> Iterator[dict[str, object]]:
+    schema = deployed.schema
+    records, heading, places = _unlabelled(file, schema, reading)
+    values = records.inputs(schema)
+    data = ArrayExamples(values, np.zeros(len(values), int))
+    for rows in in_batches(data, np.arange(len(data))):
+        outputs = deployed(data.inputs(rows))
+        chances, best = outputs.softmax(1).max(1)
+        for at, row in enumerate(rows):
+            answer: dict[str, object] = {"prediction": float(f"{outputs[at, 0]:.7g}")}
+            if schema.classes:
+                name, chance = schema.classes[best[at]], round(float(chances[at]), 4)
+                answer = {"prediction": name, "probability": chance}
+            yield {heading: places[row]} | answer
+
+
+def _unlabelled(file: Path, schema: Schema, reading: Any) -> tuple[Records, str, list[Any]]:
+    """The inputs, and what tells the user which is which."""
+    if not file.exists():
+        raise InputError(f"There is no {file}. Check the path.")
+    if file.suffix.lower() == ".npz":
+        records = read_arrays(file, None, labelled=False)
+        return records, "row", list(range(len(records)))
+    if schema.kind == "table":
+        from fedmq.data.tables.series import read_unlabelled
+
+        window = schema.shape[1] if len(schema.shape) > 1 else None
+        settings = resolve(reading | {"features": schema.columns, "window": window})
+        records, lines = read_unlabelled(file, settings)
+        return records, "line", lines.tolist()
+    if len(schema.shape) != 3:
+        raise InputError(f"This model takes arrays of shape {schema.shape}. Give it an .npz file.")
+    from fedmq.data.images import image_files, read_images
+
+    files = image_files(file)
+    records = read_images(file, files, (schema.shape[2], schema.shape[1]))
+    if schema.shape[0] == 1:
+        records = replace(records, values=records.values.mean(1, np.float32, keepdims=True))
+    return records, "file", list(map(str, files))

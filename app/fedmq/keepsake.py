@@ -1,0 +1,52 @@
+"""What a device keeps of a run: the final model, and how it does on the device's own data."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from fedmq.saved_model import save_model
+from fedmq_shared.examples import Examples
+from fedmq_shared.layout import Weights
+from fedmq_shared.messages import Appraisal
+from fedmq_shared.network import Network
+from fedmq_shared.scoring import score
+from fedmq_shared.settings import Settings
+from fedmq_shared.task import Task
+
+log = logging.getLogger("fedmq.client")
+
+STRETCHES = 5
+
+
+def hold_out(data: Examples, share: float) -> tuple[Examples, Examples | None]:
+    """The ends of a few long stretches, so that little of it has a neighbour in training."""
+    if not share:
+        return data, None
+    held = np.arange(len(data)) * STRETCHES % len(data) >= (1 - share) * len(data)
+    if held.all() or not held.any():
+        return data, None
+    return data.subset(np.flatnonzero(~held)), data.subset(np.flatnonzero(held))
+
+
+class Keepsake:
+    def __init__(self, task: Task, data: Examples, settings: Settings, folder: Path | None) -> None:
+        self.training, self._held_out = hold_out(data, settings.holdout)
+        self.wanted = settings.final_model or bool(settings.holdout)
+        self.model: nn.Module | None = None
+        self._task = task
+        self._device = settings.device
+        self._folder = folder
+
+    def take(self, weights: Weights) -> Appraisal:
+        network = Network(self._task, 0, self._device, self.training)
+        network.load(weights)
+        self.model = network.module.eval()
+        if self._folder:
+            save_model(self._folder, network.layout, weights)
+        if self._held_out is None:
+            return Appraisal(None, 0)
+        accuracy = score(network, self._held_out).accuracy
+        log.info("The final model scores %.3f on %d examples here.", accuracy, len(self._held_out))
+        return Appraisal(accuracy, len(self._held_out))

@@ -1,0 +1,71 @@
+"""Built-in models, which fit themselves to the data's shape."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from fedmq_shared.errors import InputError
+
+
+def mlp(shape: Sequence[int], outputs: int) -> nn.Module:
+    hidden = 48
+    return _he(
+        nn.Flatten(), nn.Linear(math.prod(shape), hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    )
+
+
+def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
+    """After LeNet, for images (C×H×W) or signals (C×T). Larger inputs get more stages."""
+    if len(shape) not in (2, 3):  # such as a table's rows, which have nothing to slide over
+        return mlp(shape, outputs)
+    channels, *sides = shape
+    convolution, pool = (nn.Conv2d, nn.MaxPool2d) if len(sides) == 2 else (nn.Conv1d, nn.MaxPool1d)
+    layers: list[nn.Module] = []
+    while len(layers) < 6 or min(sides) > 5:
+        width = min(16 * 2 ** (len(layers) // 3), 64)
+        kernel, padding = (5, 0) if min(sides) >= 12 else (3, 1)
+        # Pooling first leaves the ReLU a quarter of the work, for the same result.
+        layers += [convolution(channels, width, kernel, padding=padding), pool(2, ceil_mode=True)]
+        layers.append(nn.ReLU())
+        channels, sides = width, [(side + 2 * padding - kernel + 2) // 2 for side in sides]
+    hidden = 128
+    head = nn.Linear(channels * math.prod(sides), hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    model = _he(*layers, nn.Flatten(), *head)
+    if len(sides) == 2:  # CPU kernels are faster in this order
+        model.to(memory_format=torch.channels_last)
+    return model
+
+
+def compact(shape: Sequence[int], outputs: int) -> nn.Module:
+    """Five convolutions with BatchNorm and a pooled head, for any size of image or signal."""
+    if len(shape) not in (2, 3):
+        raise InputError(f"compact takes images or windows, not inputs of shape {shape}. Use mlp.")
+    is_image, channels = len(shape) == 3, shape[0]
+    convolution, norm, pool, mean = (
+        (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
+        if is_image
+        else (nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d, nn.AdaptiveAvgPool1d)
+    )
+    kernel, widths = (3, (32, 64, 64, 128, 128)) if is_image else (5, (32, 32, 32, 64, 64))
+    layers: list[nn.Module] = []
+    for depth, width in enumerate(widths):
+        layers.append(convolution(channels, width, kernel, padding=kernel // 2, bias=False))
+        layers += [pool(2, ceil_mode=True)] * (depth % 2 == 0) + [norm(width), nn.ReLU()]
+        channels = width
+    model = nn.Sequential(*layers, mean(1), nn.Flatten(), nn.Linear(channels, outputs))
+    if is_image:
+        model.to(memory_format=torch.channels_last)
+    return model
+
+
+def _he(*layers: nn.Module) -> nn.Sequential:
+    """With He's initialisation, but for the last layer, so that the first outputs are small."""
+    for layer in layers[:-1]:
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
+            nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
+    return nn.Sequential(*layers)
+
+
+BUILT_IN = {"mlp": mlp, "cnn": cnn, "compact": compact}

@@ -1,0 +1,83 @@
+"""A model by its name: built in, torchvision's, or a user's own factory."""
+
+import difflib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+from fedmq.models.built_in import BUILT_IN
+from fedmq.models.starting import freeze_all_but, load_weights
+from fedmq_shared.errors import InputError
+from fedmq_shared.schema import Schema
+from fedmq_shared.settings import Settings
+from fedmq_shared.task import Task
+
+Factory = Callable[[], nn.Module]
+
+
+def named_task(settings: Settings, schema: Schema) -> Task:
+    factory = find_model(settings.model, schema.shape, schema.outputs)
+
+    def prepared() -> nn.Module:
+        model = factory()
+        if isinstance(model, nn.Module) and settings.weights:
+            load_weights(model, settings.weights)
+        if isinstance(model, nn.Module) and settings.trainable:
+            freeze_all_but(model, settings.trainable)
+        return model
+
+    return Task(prepared)
+
+
+def find_model(name: str, shape: Sequence[int], outputs: int) -> Factory:
+    if name in BUILT_IN:
+        return partial(BUILT_IN[name], tuple(shape), outputs)
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        return _from_torchvision(name, outputs)
+    factory = getattr(_import(source), attribute, None)
+    if not callable(factory):
+        raise InputError(f"{source} has no function or class {attribute!r}. Check --model.")
+    return factory  # type: ignore[no-any-return]
+
+
+def _from_torchvision(name: str, outputs: int) -> Factory:
+    from torchvision import models
+
+    known = models.list_models(models)
+    if name not in known:
+        nearest = difflib.get_close_matches(name, [*BUILT_IN, *known], n=1)
+        raise InputError(
+            f"There is no model {name!r}{f' (but {nearest[0]!r})' if nearest else ''}. Use "
+            f"{', '.join(BUILT_IN)}, a torchvision name, package.module:factory or file.py:factory."
+        )
+    # These two would return side outputs in training.
+    plain = {"aux_logits": False, "init_weights": True} if name.startswith(_TWO_HEADED) else {}
+    return partial(models.get_model, name, num_classes=outputs, **plain)
+
+
+_TWO_HEADED = ("googlenet", "inception")
+
+
+def _import(source: str) -> ModuleType:
+    try:
+        if not source.endswith(".py"):
+            sys.path.append(str(Path.cwd()))
+            return importlib.import_module(source)
+        path = Path(source).resolve(strict=True)
+        sys.path.append(str(path.parent))  # for the file's own imports
+        spec = importlib.util.spec_from_file_location(f"_fedmq_user_{path.stem}", path)
+        assert spec and spec.loader
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:  # it is the user's code, and may raise anything
+        raise InputError(
+            f"Cannot load {source}: {type(error).__name__}: {error}. Check --model."
+        ) from error
+    return module

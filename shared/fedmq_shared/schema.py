@@ -1,0 +1,154 @@
+"""What a model's inputs and outputs mean, and how devices come to agree on that.
+
+A device describes its data by a schema of its own: names, a count, means and spreads. Merged,
+those give the federation's schema, with the scaling that the pooled rows would have had.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.wire import Buffer
+
+MOST_BYTES = 2**19
+MOST_CLASSES = 1000
+
+Kind = Literal["table", "images", "arrays"]
+_Number = Annotated[float, Field(ge=-1e30, le=1e30)]
+_Name = Annotated[str, Field(max_length=200)]
+_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+def column_key(name: str) -> str:
+    """Names that differ only in case, spaces, `_` or `-` are the same name."""
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def class_key(name: str) -> str:
+    """`1`, `1.0`, `yes` and `True` are one class; so are `Idle` and ` idle`."""
+    text = " ".join(name.casefold().split())
+    try:
+        number = float(text)
+    except ValueError:
+        return _TRUTHS.get(text, text)
+    return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """One spelling of each, the first; numbers by size, then words."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(class_key(name), name)
+
+    def rank(key: str) -> tuple[float, str]:
+        return int(key) if key.removeprefix("-").isdecimal() else math.inf, key
+
+    return tuple(spellings[key] for key in sorted(spellings, key=rank))
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    format: Literal[1] = 1
+    kind: Kind
+    shape: tuple[Annotated[int, Field(ge=1, le=2**24)], ...] = Field(max_length=8)
+    """Of one input. A table's is (columns,), or (columns, window)."""
+    columns: tuple[_Name, ...] = ()
+    label: _Name = ""
+    classes: tuple[_Name, ...] = Field(default=(), max_length=MOST_CLASSES)
+    """Empty for a regression."""
+    mean: tuple[_Number, ...] = (0.0,)
+    spread: tuple[_Number, ...] = (1.0,)
+    """One for all, or one for each entry of the first axis. 0 is taken as 1."""
+    label_mean: _Number = 0.0
+    label_spread: _Number = 1.0
+    count: int = Field(default=1, ge=1, le=10**12)
+
+    @model_validator(mode="after")
+    def _lengths_fit(self) -> Self:
+        channels = self.shape[0] if self.shape else 1
+        fitting = {channels} if self.kind == "table" else {1, channels}
+        if len(self.mean) != len(self.spread) or len(self.mean) not in fitting:
+            raise ValueError("the scaling does not fit the shape")
+        if len(self.columns) != (channels if self.kind == "table" else 0):
+            raise ValueError("the columns do not fit the shape")
+        return self
+
+    @classmethod
+    def unpack(cls, payload: Buffer) -> Self:
+        if len(payload) > MOST_BYTES:
+            raise PeerError(f"the schema is over {MOST_BYTES} bytes")
+        try:
+            return cls.model_validate_json(bytes(payload))
+        except ValidationError as error:
+            raise PeerError(f"the schema is malformed: {error.errors()[0]['msg']}") from None
+
+    def pack(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """What to subtract and then divide by, shaped to fit a batch."""
+        along = (-1,) + (1,) * (len(self.shape) - 1)
+        mean, spread = (np.reshape(part, along).astype("f4") for part in (self.mean, self.spread))
+        return mean, np.where(spread > 1e-7 * np.abs(mean), spread, np.float32(1))
+
+    def places_in(self, columns: Sequence[str]) -> list[int | None]:
+        """Where each of its columns is among these."""
+        places = {column_key(name): place for place, name in enumerate(columns)}
+        return [places.get(column_key(name)) for name in self.columns]
+
+
+def agreed(schemas: Mapping[str, Schema]) -> Schema:
+    """By owner. The first sets the spelling and order; columns that some lack are left out."""
+    (first_owner, first), parts = next(iter(schemas.items())), list(schemas.values())
+    free = int(first.kind == "table")
+    for owner, schema in schemas.items():
+        if (schema.kind, schema.shape[free:]) != (first.kind, first.shape[free:]):
+            raise InputError(
+                f"{owner} has {schema.kind} of shape {schema.shape}, but {first_owner} has "
+                f"{first.kind} of shape {first.shape}. Give both the same --window or --image-size."
+            )
+    places = [first.places_in(part.columns) for part in parts]
+    common = [at for at in range(len(first.columns)) if all(row[at] is not None for row in places)]
+    if free and not common:
+        raise InputError("The devices' tables have no feature in common. Name the columns alike.")
+    picks = [[row[at] for at in common] if free else slice(None) for row in places]
+    moments = [
+        np.broadcast_to([part.mean, part.spread], (2, *part.shape[:1]))[:, pick]  # type: ignore[index]
+        for part, pick in zip(parts, picks, strict=True)
+    ]
+    counts = [part.count for part in parts]
+    mean, spread = _pooled(np.array(moments), counts)
+    label_mean, label_spread = _pooled(
+        np.array([[part.label_mean, part.label_spread] for part in parts]), counts
+    )
+    names = (name for part in parts for name in part.classes)
+    classes = in_order(names) if all(part.classes for part in parts) else ()
+    if len(classes) > MOST_CLASSES:
+        raise InputError(f"The devices have over {MOST_CLASSES} classes. Check their --label.")
+    return Schema(
+        kind=first.kind,
+        shape=(len(common), *first.shape[1:]) if free else first.shape,
+        columns=tuple(first.columns[at] for at in common),
+        label=first.label,
+        classes=classes,
+        mean=mean.tolist(),
+        spread=spread.clip(max=1e30).tolist(),
+        label_mean=float(label_mean),
+        label_spread=min(float(label_spread), 1e30),
+        count=min(sum(counts), 10**12),
+    )
+
+
+def _pooled(moments: np.ndarray, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    means, spreads = moments.swapaxes(0, 1)
+    mean = np.average(means, 0, counts)
+    return mean.clip(-1e30, 1e30), np.sqrt(np.average(spreads**2 + (means - mean) ** 2, 0, counts))
