@@ -46,6 +46,7 @@ from fedmq_shared.messages import (
 
 log = logging.getLogger("fedmq")
 
+MOST_CLIENTS = 10_000
 MOST_IDLE_SECONDS = 30.0
 HOPELESS_FAILURES = 3  # for each client, with no update ever accepted
 
@@ -63,9 +64,7 @@ class Aggregator:
         self._last_close = (0.0, 0, 0)  # the time, and the meter's bytes sent and received
         self._empty_rounds = 0
         self._failures = 0
-        self._granted = (
-            0  # where the meter's freight will stand once all who were admitted are done
-        )
+        self._granted = 0  # the meter's freight once all who were admitted are done
         self._announcement_size = 0
         self._last_model: Model | None = None
         self._actions: list[Action] = []
@@ -105,6 +104,9 @@ class Aggregator:
         if hello.layout != run.model.layout.digest:
             log.warning("Turned %s away: its model is not the federation's.", client)
             self._actions.append(Send(client, Mismatch(run.model.layout.pack())))
+            return
+        if client not in run.books.accounts and len(run.books.accounts) >= MOST_CLIENTS:
+            log.warning("Turned %s away: a run takes at most %d clients.", client, MOST_CLIENTS)
             return
         if client not in self._roster.online:  # it got the retained announcement uncounted
             self.meter.sent += self._announcement_size

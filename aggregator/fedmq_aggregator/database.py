@@ -65,7 +65,8 @@ class Database:
             ) from None
         except sqlite3.DatabaseError as error:
             raise InputError(
-                f"{self.path} is damaged: {error}. Restore it from a copy, or choose another --out."
+                f"{self.path} is damaged: {error}. Restore it from a copy, or go on in another "
+                f"--out from its last model: --weights {self.path.parent / 'model.safetensors'}."
             ) from None
 
     @contextmanager

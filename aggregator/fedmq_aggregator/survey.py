@@ -3,6 +3,7 @@
 import logging
 import math
 
+from fedmq_aggregator.aggregator import MOST_CLIENTS
 from fedmq_shared.errors import PeerError
 from fedmq_shared.machine import (
     Action,
@@ -38,7 +39,7 @@ class Survey:
         match event:
             case Connected():
                 return [Announce(_CALL, 0)]
-            case Received(client, Described(payload)):
+            case Received(client, Described(payload)) if len(self.schemas) < MOST_CLIENTS:
                 try:
                     self.schemas[client] = Schema.unpack(payload)
                 except PeerError as error:

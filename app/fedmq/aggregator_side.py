@@ -37,7 +37,7 @@ from fedmq_shared.topics import AGGREGATOR, Address, Topics
 
 log = logging.getLogger("fedmq")
 
-_CHORE_SHARE = 0.02  # of the run's time, at most, for the summary; and as much for the test score
+_CHORE_SHARE = 0.02  # of the run's time, at most, for the summary, and for each other chore
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,10 @@ class Brief:
 
 
 class _Pacer:
-    """Lets a chore run at most once a second, and for a small share of the time."""
+    """Lets a chore run at most once in so many seconds, and for a small share of the time."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._next = -math.inf
 
     def due(self) -> bool:
@@ -67,7 +68,7 @@ class _Pacer:
     def timed(self) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self._next = started + max(1.0, (time.monotonic() - started) / _CHORE_SHARE)
+        self._next = started + max(self._seconds, (time.monotonic() - started) / _CHORE_SHARE)
 
 
 class AggregatorSide:
@@ -100,7 +101,7 @@ class AggregatorSide:
             parcel_limit=layout.parcel_limit,
         )
         self._test_score: Score | None = None
-        self._summarising, self._testing = _Pacer(), _Pacer()
+        self._summarising, self._testing, self._saving = _Pacer(1), _Pacer(1), _Pacer(60)
         tuning = TuningWatcher(self.run)
         self.run.on_commit += [self._after_round, lambda _: tuning.check()]
 
@@ -120,6 +121,9 @@ class AggregatorSide:
             self._test()
         if self._summarising.due():
             self._summarise()
+        if self._saving.due():  # a copy that needs neither the database nor the checkpoints
+            with self._saving.timed():
+                save_model(self.run.store.folder, self.run.model.layout, self.run.model.reported)
 
     def _test(self) -> None:
         if self._brief.test:

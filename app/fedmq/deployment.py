@@ -52,8 +52,8 @@ def load_deployed(folder: Path, model: str | None) -> Deployed:
     schema, tensors = load_schema(folder), tensor_files.read(folder / MODEL_FILE)
     if tensors is None:
         raise InputError(
-            f"{folder} holds no finished model. Name a run's --out folder; if the run was cut "
-            "short, start it again, and stop it with Ctrl-C or let it end."
+            f"{folder} holds no trained model. Name the --out folder of a run, "
+            "or of a client with --final-model."
         )
     if schema is None:
         raise InputError(

@@ -13,7 +13,7 @@ from fedmq_shared.errors import FedmqError
 from fedmq_shared.machine import Connected, Event, Finished, Tick, Work
 from fedmq_shared.topics import AGGREGATOR
 
-_HEADROOM = 512  # for the topic and the headers in a broker's packet limit
+HEADROOM = 512  # for the topic and the headers in a broker's packet limit
 _BACKSTOP = 1.0  # how late a wake-up may be when the wall clock jumps back under the alarm
 _LONGEST_WAIT = 3600.0
 
@@ -70,7 +70,7 @@ class LiveDriver:
             raise arrival
         if isinstance(arrival, Subscribed):
             if arrival.packet_limit:
-                self._node.limit_chunks(max(arrival.packet_limit - _HEADROOM, _HEADROOM))
+                self._node.limit_chunks(max(arrival.packet_limit - HEADROOM, HEADROOM))
             return Connected()
         return arrival
 

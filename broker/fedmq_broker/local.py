@@ -19,11 +19,11 @@ log = logging.getLogger("fedmq")
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 60
-TUNING = (
-    "allow_anonymous true",
+SPEED = (
     "set_tcp_nodelay true",
     "max_queued_messages 100000",  # 0, for unlimited, is broken in some releases
 )
+TUNING = ("allow_anonymous true", *SPEED)
 # Otherwise glibc hands each chunk's memory back, and refilling it triples Mosquitto's CPU time.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "MALLOC_TRIM_THRESHOLD_": str(2**25)}
 
@@ -38,6 +38,22 @@ def find_mosquitto() -> str | None:
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as server:
         return int(server.getsockname()[1])
+
+
+def start_broker(command: Sequence[str], log_file: Path) -> Child:
+    """Returns once it is listening."""
+    child = Child(command, log_file, os.environ | ALLOCATOR)
+    give_up_at = time.monotonic() + _START_SECONDS
+    # Its log is read rather than its port tried, which could be someone else's by now.
+    while " running" not in child.output():
+        if not child.running or time.monotonic() > give_up_at:
+            child.stop()
+            raise FedmqError(
+                f"The local broker did not start: {child.output().strip()[-500:]}\n"
+                "Mend that, or name a running broker with --broker."
+            )
+        time.sleep(0.01)
+    return child
 
 
 class LocalBroker:
@@ -59,17 +75,7 @@ class LocalBroker:
 
     def start(self) -> None:
         folder = Path(self._folder.name)
-        self.child = Child(self._command(folder), folder / "broker.log", os.environ | ALLOCATOR)
-        give_up_at = time.monotonic() + _START_SECONDS
-        # Its log is read rather than its port tried, which could be someone else's by now.
-        while " running" not in self.child.output():
-            if not self.child.running or time.monotonic() > give_up_at:
-                self.child.stop()
-                raise FedmqError(
-                    f"The local broker did not start: {self.child.output().strip()[-500:]}\n"
-                    "Mend that, or name a running broker with --broker."
-                )
-            time.sleep(0.01)
+        self.child = start_broker(self._command(folder), folder / "broker.log")
 
     def _command(self, folder: Path) -> list[str]:
         mosquitto = find_mosquitto()

@@ -6,6 +6,7 @@ The live driver and the simulator both drive a `Node`, so they carry the same by
 from collections import deque
 from typing import NamedTuple
 
+from fedmq_broker.allowance import Allowance
 from fedmq_broker.transfer import Receiver, Sealed, Sender
 from fedmq_shared import wire
 from fedmq_shared.errors import PeerError
@@ -21,7 +22,7 @@ from fedmq_shared.machine import (
     Work,
 )
 from fedmq_shared.messages import Chunk, Got, Hello, Message, Parcel, Want, Welcome
-from fedmq_shared.topics import Address
+from fedmq_shared.topics import AGGREGATOR, Address
 
 
 class Packet(NamedTuple):
@@ -39,6 +40,7 @@ class Node:
         self.address = address
         self._sender = Sender(self._publish, role.meter, chunk_size)
         self._receiver = Receiver(self._publish, role.meter, chunk_size, parcel_limit)
+        self._allowance = Allowance() if address.name == AGGREGATOR else None
         self._events: deque[Event] = deque()
         self._outputs: list[Output] = []
         self._last_sealed: tuple[Parcel, Sealed] | None = None
@@ -70,15 +72,20 @@ class Node:
         peer = self.address.sender_of(packet.topic)
         if peer is None or not packet.payload:  # an empty payload only clears a retained message
             return
-        self.role.meter.received += len(packet.payload)
+        if self._allowance and not self._allowance.admits(peer, len(packet.payload), now):
+            return
         try:
             if event := self._unwrap(peer, packet.payload, now):
                 self._events.append(event)
         except PeerError as error:
+            if self._allowance:
+                self._allowance.fine(peer)
             self._events.append(Garbled(peer, str(error)))
 
     def _unwrap(self, peer: str, payload: bytes, now: float) -> Event | None:
-        match message := wire.decode(payload):
+        message = wire.decode(payload)
+        self.role.meter.received += len(payload)  # garbage must not use up the others' budget
+        match message:
             case Chunk():
                 whole = self._receiver.receive(peer, message, now)
                 return None if whole is None else Received(peer, wire.decode(whole), len(whole))

@@ -24,6 +24,7 @@ FIRST_BURST, LEAST_BURST, MOST_BURST = 2**15, 2**13, 2**20
 FIRST_PATIENCE, MOST_PATIENCE = 4.0, 60.0
 MOST_RANGES = 64
 MOST_HOLES = 4096
+MOST_TRANSFERS = 10_000
 FRAME_OVERHEAD = 64  # a chunk's header and its answer, at most
 
 Emit = Callable[[str, Frame], None]
@@ -196,6 +197,8 @@ class Receiver:
         part = self._incoming.get(peer)
         if part is None or part.parcel != chunk.parcel or len(part.buffer) != chunk.size:
             self._forget(peer)
+            if len(self._incoming) >= MOST_TRANSFERS:
+                self._forget(next(iter(self._incoming)))  # its sender, if any, starts again
             buffer = np.empty(chunk.size, np.uint8).data  # takes memory only as it is filled
             part = self._incoming[peer] = _Incoming(chunk.parcel, buffer, [(0, chunk.size)])
         part.buffer[chunk.offset : stop] = chunk.data
@@ -253,6 +256,8 @@ class Receiver:
         self._forget(peer)
         if digest_of(payload) != parcel:
             raise PeerError("the parcel does not match its hash")
+        if len(self._completed) > MOST_TRANSFERS:
+            del self._completed[next(iter(self._completed))]
         self._completed[peer] = parcel
         self._emit(peer, Got(parcel))
         return payload

@@ -60,6 +60,8 @@ def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = 
         raise InputError(f"There is no setting {key!r} here{where}. {mend}")
     if problem["type"] == "missing":
         raise InputError(f"{key!r} is missing{where}. Add it.")
+    if key == "broker":  # it may hold a password
+        raise InputError(f"broker is not a URL{where}. Write mqtt://host:port.")
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     raise InputError(f"{key.replace('_', '-')} cannot be {problem['input']!r}{where}: {reason}.")
 

@@ -72,7 +72,7 @@ def device(text: str) -> str:
     return _match(r"cpu|mps|cuda(:\d{1,2})?", text, "use cpu, cuda, cuda:N or mps")[0]
 
 
-def _name(text: str) -> str:
+def name(text: str) -> str:
     if not is_name(text):
         raise ValueError(
             "use up to 64 letters, digits, '.', '_' and '-', starting with a letter or a digit"
@@ -80,7 +80,7 @@ def _name(text: str) -> str:
     return text
 
 
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, AfterValidator(name)]
 
 
 def names(value: object) -> object:

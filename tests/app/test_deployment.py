@@ -63,7 +63,7 @@ def test_a_regression_predicts_in_the_labels_units(tmp_path):
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):
-    with pytest.raises(fedmq.InputError, match="no finished model"):
+    with pytest.raises(fedmq.InputError, match="no trained model"):
         deployment.load_deployed(tmp_path, None)
     tiny(out=tmp_path).simulate()
     with pytest.raises(fedmq.InputError, match="trained from Python"):

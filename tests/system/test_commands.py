@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import psutil
 import pytest
 from support import ROOT, cli, command, eventually
@@ -113,3 +114,33 @@ def test_a_stress_test_sets_its_exit_status(tmp_path):
     assert finished.returncode == 1
     assert [line[:4] for line in finished.stdout.splitlines()[1:3]] == ["pass", "FAIL"]
     assert (tmp_path / "out/load.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_devices_with_files_of_their_own_agree_and_take_the_model_home(tmp_path, broker):
+    rng = np.random.default_rng(0)
+    centres = {"idle": [0, 500], "walk": [4, 500], "run": [4, 900]}
+
+    def rows(*names):
+        return [(*rng.normal(centres[name], [0.5, 40]), name) for name in names * 100]
+
+    files = {
+        "a": ["x,y,state", *(f"{x},{y},{name}" for x, y, name in rows("idle", "walk"))],
+        "b": ["STATE;Y;X", *(f"{n.title()};{y:.0f};{x}" for x, y, n in rows("walk", "run"))],
+    }
+    common = ["--broker", broker.endpoint, "--label=state"]
+    with ExitStack() as stack:
+        clients = []
+        for name, lines in files.items():
+            (tmp_path / f"{name}.csv").write_text("\n".join(lines))
+            own = [f"--dataset={name}.csv", f"--name={name}", f"--out={name}", "--holdout=0.2"]
+            clients.append(
+                stack.enter_context(started(command("client", *common, *own), cwd=tmp_path))
+            )
+        flags = ["--dataset=none", "--clients=2", "--local-epochs=3", "--out", tmp_path / "run"]
+        finished = cli("aggregator", *common, *flags)
+        assert [finished.returncode, *(client.wait(60) for client in clients)] == [0] * 3
+    assert "no accuracy, ΔQ or screening" in finished.stderr and "Worst served" in finished.stdout
+    assert min(client["local_accuracy"] for client in summary(tmp_path / "run")["clients"]) > 0.9
+    (tmp_path / "new.csv").write_text("y,x\n900,4\n500,0\n")
+    labelled = cli("predict", "a", "new.csv", cwd=tmp_path).stdout.splitlines()
+    assert [line.split(",")[1] for line in labelled] == ["prediction", "Run", "idle"]

@@ -15,6 +15,8 @@ from torch import nn
 import fedmq
 from fedmq_broker import live
 from fedmq_broker.local import TUNING, LocalBroker
+from fedmq_broker.node import Packet
+from fedmq_broker.session import Session
 from fedmq_broker.throttle import Throttle
 
 
@@ -227,3 +229,36 @@ def test_a_deadline_closes_a_round_that_a_client_never_reports_on(broker):
         assert uploads(server) == [["quick"]]
     finally:
         gate.set()
+
+
+def test_a_federation_spans_two_bridged_brokers_and_outlives_the_bridge(broker):
+    gate, entered = threading.Event(), threading.Event()
+    with Throttle(broker.endpoint.port) as line:
+        bridge = ["connection lab", f"address 127.0.0.1:{line.port}", "topic fedmq/# both 0"]
+        with LocalBroker([*TUNING, *bridge, "restart_timeout 1"]) as far:
+            client(broker, "near")
+            away = client(far, "far", gated(gate, entered))
+            server = aggregator(broker, clients=2, mode="sync")
+            entered.wait(60)
+            line.cut()
+            gate.set()
+            assert uploads(server) == [["far", "near"]] * 3
+            assert away.result(60) is None and line.connections == 2
+
+
+def test_a_flood_of_garbage_stalls_nobody_and_fills_no_log(broker, caplog):
+    noisy, over = Session(broker.endpoint, "noisy", print, mqtt5=True), threading.Event()
+    noisy.open(60, 10)
+
+    def flood():
+        while not over.wait(0.01):
+            noisy.publish(*[Packet("fedmq/default/up/noisy", b"\xc1" * 99)] * 100)
+
+    in_background(flood)
+    client(broker)
+    try:
+        summary = aggregator(broker, rounds=20, budget=3000, hard_budget=True).result(120).summary
+    finally:
+        over.set()
+    assert sum(len(row["uploads"]) for row in summary["rounds"]) == 20
+    assert "noisy sends too much" in caplog.text and len(caplog.records) < 100

@@ -7,7 +7,7 @@ import sys
 import click
 
 from fedmq.allocator import keep_freed_memory
-from fedmq.cli import inspecting, running, studying
+from fedmq.cli import inspecting, operating, running, studying
 from fedmq_shared.errors import FedmqError, InputError
 
 
@@ -17,7 +17,7 @@ def fedmq() -> None:
     """Asynchronous federated learning over MQTT. Start with `fedmq demo`."""
 
 
-for command in (*running.COMMANDS, *inspecting.COMMANDS, *studying.COMMANDS):
+for command in (*running.COMMANDS, *operating.COMMANDS, *inspecting.COMMANDS, *studying.COMMANDS):
     fedmq.add_command(command)
 
 

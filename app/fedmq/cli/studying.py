@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from fedmq.cli.operating import show_verdict
 from fedmq.cli.options import SettingsCommand
 from fedmq.cli.running import SIMULATED, fresh_folder
 from fedmq_shared.settings import Settings
@@ -31,10 +32,7 @@ def stress(file: Path, out: Path | None, real: bool, seed: int | None) -> None:
     overrides = {} if seed is None else {"seed": seed}
     outcomes = run_scenario(scenario, folder, real=real, overrides=overrides)
     for passed, text in outcomes:
-        click.echo(
-            click.style("pass", fg="green") if passed else click.style("FAIL", fg="red"), nl=False
-        )
-        click.echo(f"  {text}")
+        show_verdict("pass" if passed else "FAIL", text)
     click.echo(f"The plot is {folder / PLOT}.")
     raise SystemExit(0 if all(outcome.passed for outcome in outcomes) else 1)
 

@@ -1,0 +1,93 @@
+"""A testbed's certificate authority."""
+
+import ipaddress
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+# A Pi has no clock until it is on the network, so dates must never be what locks it out.
+_DAWN, _DUSK = datetime(1969, 12, 30, tzinfo=UTC), datetime(2099, 1, 1, tzinfo=UTC)
+_PEM = serialization.Encoding.PEM
+
+
+@dataclass(frozen=True)
+class Identity:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def from_pem(cls, certificate: bytes, key: bytes) -> Self:
+        private = serialization.load_pem_private_key(key, None)
+        if not isinstance(private, ec.EllipticCurvePrivateKey):
+            raise ValueError("the key is of another kind")
+        return cls(x509.load_pem_x509_certificate(certificate), private)
+
+    @property
+    def serial(self) -> str:
+        return f"{self.certificate.serial_number:x}"
+
+    @property
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(_PEM)
+
+    @property
+    def key_pem(self) -> bytes:
+        plain = serialization.NoEncryption()
+        return self.key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, plain)
+
+
+def new_authority() -> Identity:
+    return _issued("fedmq testbed CA", None, [])
+
+
+def for_broker(authority: Identity, hosts: Sequence[str]) -> Identity:
+    names = x509.SubjectAlternativeName(map(_alternative_name, hosts))
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    return _issued("fedmq broker", authority, [names, usage])
+
+
+def for_device(authority: Identity, name: str) -> Identity:
+    """It is no good as a broker's, so a device cannot stand in for one."""
+    return _issued(name, authority, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
+
+
+def revocation_list(authority: Identity, serials: Iterable[str]) -> bytes:
+    revoked = [x509.RevokedCertificateBuilder(int(serial, 16), _DAWN).build() for serial in serials]
+    builder = x509.CertificateRevocationListBuilder(
+        authority.certificate.subject, _DAWN, _DUSK, revoked_certificates=revoked
+    )
+    return builder.sign(authority.key, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _issued(
+    name: str, authority: Identity | None, extensions: list[x509.ExtensionType]
+) -> Identity:
+    key, signs = ec.generate_private_key(ec.SECP256R1()), authority is None
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    issuer, signer = (authority.certificate.subject, authority.key) if authority else (subject, key)
+    builder = x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), _DAWN, _DUSK
+    )
+    usage = x509.KeyUsage(True, False, False, False, False, signs, signs, False, False)
+    for critical in (x509.BasicConstraints(signs, 0 if signs else None), usage):
+        builder = builder.add_extension(critical, critical=True)
+    for extension in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+        *extensions,
+    ):
+        builder = builder.add_extension(extension, critical=False)
+    return Identity(builder.sign(signer, hashes.SHA256()), key)
