@@ -57,7 +57,7 @@ class Aggregator:
         self.meter = Meter()
         self.done = False
         self.wake_at = math.inf
-        self._roster = Roster()
+        self.roster = Roster()
         self._round: OpenRound | None = None
         self._epoch = 0
         self._start_by = math.inf
@@ -75,9 +75,9 @@ class Aggregator:
                 self._connect(now)
             case Received(client, Hello() as hello):
                 self._greet(client, hello, now)
-            case Received(client, message, size) if client in self._roster.members:
+            case Received(client, message, size) if client in self.roster.members:
                 self._receive(client, message, size, now)
-            case Delivered(client, size) if member := self._roster.members.get(client):
+            case Delivered(client, size) if member := self.roster.members.get(client):
                 member.fetching = False
                 member.expected_bytes = max(0, member.expected_bytes - size)
             case Garbled(client, reason):
@@ -95,7 +95,7 @@ class Aggregator:
             self._begin(now)
         if self._round:  # any of them may have gone unseen, and the rest will say Hello again
             self._round.call_roll(now + self.run.settings.decision_window, self.run.books.accounts)
-            self._roster.online.clear()
+            self.roster.online.clear()
 
     # Messages.
 
@@ -108,14 +108,14 @@ class Aggregator:
         if client not in run.books.accounts and len(run.books.accounts) >= MOST_CLIENTS:
             log.warning("Turned %s away: a run takes at most %d clients.", client, MOST_CLIENTS)
             return
-        if client not in self._roster.online:  # it got the retained announcement uncounted
+        if client not in self.roster.online:  # it got the retained announcement uncounted
             self.meter.sent += self._announcement_size
         account = run.books.accounts.setdefault(client, Account())
         account.examples = hello.examples
         claimed = hello.working_on if hello.run == run.id else 0
         held = round_.arrivals.get(client) if round_ else None
         unsettled = account.settled < claimed <= run.books.round + 1 and held is None
-        if not self._roster.greet(client, hello, claimed if unsettled else 0).fetching:
+        if not self.roster.greet(client, hello, claimed if unsettled else 0).fetching:
             self._actions.append(Abandon(client))
         if claimed and not unsettled and not (held and held.joined == claimed):
             self._answer_again(client, claimed)
@@ -141,7 +141,7 @@ class Aggregator:
         self._actions.append(Send(client, entry.receipt if entry else Declined(joined)))
 
     def _expect(self, client: str, round_: OpenRound) -> None:
-        working_on = self._roster.members[client].working_on
+        working_on = self.roster.members[client].working_on
         round_.stop_waiting_for(client)
         if working_on == round_.number:
             round_.choices.setdefault(client, Join(working_on, None, None))
@@ -152,14 +152,14 @@ class Aggregator:
             round_.undecided.add(client)
 
     def _receive(self, client: str, message: Message, size: int, now: float) -> None:
-        member, round_ = self._roster.members[client], self._round
+        member, round_ = self.roster.members[client], self._round
         if isinstance(message, Bye):
             if message.instance == member.instance:
-                self._roster.online.discard(client)
+                self.roster.online.discard(client)
                 if round_:
                     round_.lost_sight_of(client, now + self.run.settings.decision_window)
             return
-        self._roster.online.add(client)
+        self.roster.online.add(client)
         if round_ is None:
             return
         match message:
@@ -202,7 +202,7 @@ class Aggregator:
         self._serve(client, join, round_)
 
     def _serve(self, client: str, join: Join, round_: OpenRound) -> None:
-        run, member = self.run, self._roster.members[client]
+        run, member = self.run, self.roster.members[client]
         download = run.model.download(join.have)
         model = Model(
             join.round,
@@ -219,7 +219,7 @@ class Aggregator:
         member.working_on, member.fetching = join.round, True
         member.expected_bytes = self._cost_of(client, join)
         run.books.accounts[client].admitted = round_.number
-        if client in self._roster.online:
+        if client in self.roster.online:
             self._expect(client, round_)
 
     def _cost_of(self, client: str, join: Join) -> int:
@@ -229,15 +229,15 @@ class Aggregator:
         return download + (usual or estimated_size(layout, settings.codec, self.run.density))
 
     def _decline(self, client: str, join: Join) -> None:
-        self._roster.members[client].release()
+        self.roster.members[client].release()
         self._actions.append(Send(client, Declined(join.round)))
 
     def _take(self, arrival: Arrival, round_: OpenRound) -> None:
-        self._roster.members[arrival.client].release()
+        self.roster.members[arrival.client].release()
         round_.arrived(arrival)
 
     def _garbled(self, client: str, reason: str) -> None:
-        member, round_ = self._roster.members.get(client), self._round
+        member, round_ = self.roster.members.get(client), self._round
         if member and round_ and member.working_on and not member.fetching:
             if self._is_new(client, member.working_on, round_):
                 self._take(
@@ -252,7 +252,7 @@ class Aggregator:
         round_.stop_waiting_for(client)
         round_.failures[client] = failure.cause
         self._failures += 1
-        hopeless = self._failures >= HOPELESS_FAILURES * len(self._roster.members)
+        hopeless = self._failures >= HOPELESS_FAILURES * len(self.roster.members)
         if hopeless and not self.run.model.version:
             raise FedmqError(f"No client can train. {client} reports {failure.cause!r}.")
 
@@ -260,7 +260,7 @@ class Aggregator:
 
     def _advance(self, now: float) -> None:
         if self._round is None:
-            enough = len(self._roster.online) >= (self.run.settings.clients or math.inf)
+            enough = len(self.roster.online) >= (self.run.settings.clients or math.inf)
             self.wake_at = self._start_by
             if not enough and now < self._start_by:
                 return
@@ -276,7 +276,7 @@ class Aggregator:
 
     def _should_close(self, round_: OpenRound, now: float) -> bool:
         if now >= round_.deadline:
-            if self._roster.online or round_.arrivals:
+            if self.roster.online or round_.arrivals:
                 return True
             round_.deadline = now + self.run.settings.deadline  # no round is spent on nobody
         if not round_.all_decided(now):
@@ -292,10 +292,10 @@ class Aggregator:
 
     def _admit(self, round_: OpenRound) -> None:
         applicants, round_.applicants = round_.applicants, {}
-        accounts, members = self.run.books.accounts, self._roster.members
+        accounts, members = self.run.books.accounts, self.roster.members
         queue = sorted(applicants, key=lambda client: (accounts[client].admitted, client))
         costs = {client: self._cost_of(client, join) for client, join in applicants.items()}
-        most_owed = sum(members[client].expected_bytes for client in self._roster.online)
+        most_owed = sum(members[client].expected_bytes for client in self.roster.online)
         owed = max(0, min(self._granted - self.meter.freight, most_owed))
         places = admission.admitted(queue, costs.__getitem__, self.meter.room - owed)
         self._granted = self.meter.freight + owed + sum(costs[client] for client in places)
@@ -317,7 +317,7 @@ class Aggregator:
             now - since,
             meter.sent - sent,
             meter.received - received,
-            self._roster.offline(),
+            sorted(self.run.books.accounts.keys() - self.roster.online),
         )
         self._actions += [Send(entry.client, entry.receipt) for entry in closed.entries]
         for client, join in round_.applicants.items():
@@ -345,11 +345,11 @@ class Aggregator:
             # The last round, so that nobody works unpaid; a metered one, to leave no room unused.
             awaits_all=last or settings.hard_budget,
         )
-        for client in sorted(self._roster.online):
+        for client in sorted(self.roster.online):
             self._expect(client, round_)
         self.meter.ceiling, self.meter.starved = math.inf, False
         if settings.hard_budget and settings.budget:
-            allowance = admission.parcel_allowance(settings.budget, len(self._roster.members))
+            allowance = admission.parcel_allowance(settings.budget, len(self.roster.members))
             self.meter.ceiling = sum(self._last_close[1:]) + allowance
         self._announce(now)
 
@@ -370,5 +370,5 @@ class Aggregator:
             run.density,
         )
         self._announcement_size = len(wire.encode(announcement))
-        self._actions.append(Announce(announcement, len(self._roster.online)))
+        self._actions.append(Announce(announcement, len(self.roster.online)))
         self.done = run.finished

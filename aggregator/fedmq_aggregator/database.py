@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fedmq_aggregator.books import Books
 from fedmq_aggregator.control import Change
-from fedmq_aggregator.ledger import Entry, chained_hash
+from fedmq_aggregator.ledger import Entry, Totals, chained_hash
 from fedmq_aggregator.records import Choice, ClosedRound
 from fedmq_shared.errors import FedmqError, InputError
 
@@ -42,6 +42,7 @@ class Database:
             (found,) = self.sql.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise InputError(f"{self.path} is from a later release. Upgrade fedmq to open it.")
+            self.has_tables = bool(found) or not read_only
             if not read_only:
                 self.sql.execute("PRAGMA journal_mode = WAL")
                 self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
@@ -101,15 +102,16 @@ class Database:
         self._insert("ledger", rows)
         self.set_fact("books", books)
 
-    def round_texts(self) -> Iterator[str]:
-        return (text for (text,) in self.sql.execute("SELECT json FROM rounds ORDER BY round"))
+    def round_texts(self, after: int = 0) -> Iterator[str]:
+        rows = self.sql.execute("SELECT json FROM rounds WHERE round > ? ORDER BY round", (after,))
+        return (text for (text,) in rows)
 
     def round(self, number: int) -> dict[str, Any]:
         query = "SELECT json FROM rounds WHERE round = ?"
         return dict(json.loads(self.sql.execute(query, (number,)).fetchone()[0]))
 
-    def changes(self) -> list[tuple[int, Change]]:
-        rows = self.sql.execute("SELECT * FROM changes ORDER BY rowid")
+    def changes(self, after: int = 0) -> list[tuple[int, Change]]:
+        rows = self.sql.execute("SELECT * FROM changes WHERE round > ? ORDER BY rowid", (after,))
         return [(row[0], Change(*row[1:])) for row in rows]
 
     def entries(self) -> Iterator[tuple[Entry, str]]:
@@ -121,6 +123,40 @@ class Database:
         query = f"SELECT {_ENTRY} FROM ledger WHERE client = ? AND joined = ?"
         row = self.sql.execute(query, (client, joined)).fetchone()
         return Entry(*row) if row else None
+
+    def totals(self, after: int = 0) -> Iterator[tuple[str, Totals, Entry]]:
+        """For each client, over the entries past this number; and the last of them."""
+        query = f"""
+            SELECT count(*), total(gain), total(bonus), total(pay),
+                total(pay - beta * communication - gamma * compute), max(number), {_ENTRY}
+            FROM ledger NOT INDEXED WHERE number > ? GROUP BY client
+        """  # SQLite takes the bare columns from the row that has the max
+        for row in self.sql.execute(query, (after,)):
+            last = Entry(*row[6:])
+            yield last.client, Totals(*row[:5]), last
+
+    def mishaps(self, after: int = 0) -> Iterator[tuple[int, str, str]]:
+        """The round, client and verdict of entries past this number that were late or kept out."""
+        query = """
+            SELECT round, client, verdict FROM ledger
+            WHERE number > ? AND (joined < round OR verdict != 'accepted')
+        """
+        return self.sql.execute(query, (after,))
+
+    def entries_of(self, client: str) -> list[Entry]:
+        query = f"SELECT {_ENTRY} FROM ledger WHERE client = ? ORDER BY joined"
+        return [Entry(*row) for row in self.sql.execute(query, (client,))]
+
+    def choices_in(self, round_: int) -> list[Choice]:
+        query = f"SELECT {_CHOICE} FROM choices WHERE round = ?"
+        return [Choice(*row) for row in self.sql.execute(query, (round_,))]
+
+    def choices_of(self, client: str) -> dict[int, Choice]:
+        query = f"""
+            SELECT round, {_CHOICE} FROM choices
+            WHERE client = ? AND round IN (SELECT round FROM rounds) ORDER BY round
+        """  # naming the rounds lets SQLite use the key
+        return {row[0]: Choice(*row[1:]) for row in self.sql.execute(query, (client,))}
 
     def _insert(self, table: str, rows: Sequence[Sequence[object]]) -> None:
         if rows:

@@ -55,6 +55,14 @@ class Entry(NamedTuple):
         )
 
 
+class Totals(NamedTuple):
+    updates: int = 0
+    gain: float = 0.0
+    bonus: float = 0.0
+    pay: float = 0.0
+    payoff: float = 0.0
+
+
 def chained_hash(previous: str, entry: Entry) -> str:
     # SQLite keeps a number's value but not its type or the sign of zero.
     values = [float(value) + 0.0 if isinstance(value, int | float) else value for value in entry]

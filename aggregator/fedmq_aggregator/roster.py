@@ -28,5 +28,9 @@ class Roster:
         self.online.add(client)
         return member
 
-    def offline(self) -> list[str]:
-        return sorted(self.members.keys() - self.online)
+    def working(self) -> dict[str, bool]:
+        """For each client that is online, whether it has a round in hand. Safe from any thread."""
+        online = self.online.copy()
+        return {
+            name: bool(m.working_on) for name, m in self.members.copy().items() if name in online
+        }

@@ -51,6 +51,18 @@ def write_summary(
         file.write(b"]}\n")
 
 
+def read_test_accuracy(folder: Path) -> float | None:
+    """From the first line alone, since the rounds that follow may be many megabytes."""
+    try:
+        with (folder / FILE).open() as file:
+            accuracy: float | None = json.loads(file.readline().rstrip(",\n") + "}")[
+                "test_accuracy"
+            ]
+    except (OSError, ValueError, KeyError):
+        return None
+    return accuracy
+
+
 def by_number(name: str) -> tuple[str, int, str]:
     """A sort key that puts client-2 before client-10."""
     stem = name.rstrip("0123456789")

@@ -3,23 +3,27 @@
 import json
 import logging
 import math
+import platform
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 from fedmq import progress
 from fedmq.result import Result
 from fedmq.saved_model import save_description, save_model
 from fedmq.tuning import TuningWatcher
+from fedmq.viewer.sidecar import dashboard_beside
 from fedmq_aggregator import summary
 from fedmq_aggregator.admission import check_budget
 from fedmq_aggregator.aggregator import Aggregator
 from fedmq_aggregator.global_model import GlobalModel
 from fedmq_aggregator.handover import Handover
 from fedmq_aggregator.judge import Judge
+from fedmq_aggregator.presence import beating
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.run import Run
 from fedmq_aggregator.store import Store
@@ -94,8 +98,9 @@ class AggregatorSide:
             "the validation data": brief.validation and brief.validation.fingerprint(),
         }
         self.run = Run(settings, model, judge, store, identity, fresh_id)
+        self.aggregator = Aggregator(self.run)
         self.node = Node(
-            Informing(Handover(Aggregator(self.run), self.run), brief.schema),
+            Informing(Handover(self.aggregator, self.run), brief.schema),
             Address(Topics(settings.federation), AGGREGATOR),
             chunk_size=settings.chunk_size,
             parcel_limit=layout.parcel_limit,
@@ -143,6 +148,14 @@ class AggregatorSide:
             )
 
 
+def _versions() -> dict[str, str]:
+    found = {"Python": platform.python_version(), "system": platform.platform(terse=True)}
+    for package in ("fedmq", "torch", "numpy", "paho-mqtt"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
 @contextmanager
 def open_aggregator(brief: Brief, settings: Settings, fresh_id: bytes) -> Iterator[AggregatorSide]:
     """On the run's folder, or on a temporary one. An interrupted run leaves its results too."""
@@ -153,6 +166,11 @@ def open_aggregator(brief: Brief, settings: Settings, fresh_id: bytes) -> Iterat
         store = stack.enter_context(Store(folder, durable=settings.out is not None))
         side = AggregatorSide(brief, settings, store, fresh_id)
         save_description(folder, settings, brief.schema)
+        with store.database.transaction():
+            store.database.set_fact("versions", _versions())
+        stack.enter_context(beating(folder, side.aggregator.roster))
+        if settings.dashboard:
+            stack.enter_context(dashboard_beside(folder, settings))
         progress.show_start(side.run)
         try:
             yield side

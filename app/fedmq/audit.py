@@ -1,23 +1,16 @@
 """A run's ledger, for reading: entries, totals, fairness and the aggregator's own payoff."""
 
-import csv
 import json
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from fedmq.tabulate import print_table
 from fedmq_aggregator.database import Database
-from fedmq_aggregator.ledger import first_fault
+from fedmq_aggregator.ledger import Totals, first_fault
 from fedmq_aggregator.summary import by_number
 from fedmq_shared.errors import FedmqError, InputError
 
-_SUMMED = ("gain", "bonus", "pay", "payoff")
 _ENTRY_COLUMNS = {
     "round": "round",
     "client": "client",
@@ -55,21 +48,15 @@ def statement(folder: Path, client: str | None = None) -> dict[str, Any]:
         rows: list[dict[str, Any]] = [
             e._asdict() | {"payoff": e.payoff, "hash": h} for e, h in database.entries()
         ]
+        sums = {name: totals for name, totals, _ in database.totals()}
         changes = [{"round": number, **change._asdict()} for number, change in database.changes()]
     if client is not None and client not in names:
         raise InputError(f"{folder} has no client {client!r}. It has: {', '.join(names[:20])}.")
-    totals: dict[str, dict[str, Any]] = {
-        name: {"client": name, "updates": 0} | dict.fromkeys(_SUMMED, 0.0) for name in names
-    }
-    for row in rows:
-        total = totals[row["client"]]
-        total["updates"] += 1
-        for key in _SUMMED:
-            total[key] += row[key]
+    totals = {name: {"client": name, **sums.get(name, Totals())._asdict()} for name in names}
     return {
         "entries": [row for row in rows if client in (None, row["client"])],
         "totals": [total for name, total in totals.items() if client in (None, name)],
-        "fairness": fairness([total["pay"] for total in totals.values()]),
+        "fairness": fairness([sums.get(name, Totals()).pay for name in names]),
         "aggregator_payoff": sum(row["gain"] - row["pay"] for row in rows),
         "changes": changes,
     }
@@ -80,24 +67,9 @@ def write_json(report: dict[str, Any], stream: TextIO) -> None:
     stream.write("\n")
 
 
-def write_csv(rows: Iterable[Mapping[str, Any]], stream: TextIO) -> None:
-    writer = csv.writer(stream, lineterminator="\n")
-    for number, row in enumerate(rows):
-        if not number:
-            writer.writerow(row)
-        writer.writerow(map(as_text_cell, row.values()))
-
-
-def as_text_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    is_formula = is_formula and not re.fullmatch(r"-[0-9]+", str(value))
-    return f"'{value}" if is_formula else value
-
-
 def write_tables(report: dict[str, Any], stream: TextIO) -> None:
     print_table(report["entries"], _ENTRY_COLUMNS, stream)
-    totals = {key: _ENTRY_COLUMNS.get(key, key) for key in ("client", "updates", *_SUMMED)}
+    totals = {key: _ENTRY_COLUMNS.get(key, key) for key in ("client", *Totals._fields)}
     print_table(report["totals"], totals, stream)
     stream.write(f"Fairness (Jain's index of pay): {report['fairness']:.3f}\n")
     stream.write(f"Aggregator's payoff (gain bought less pay): {report['aggregator_payoff']:.3f}\n")
@@ -106,14 +78,3 @@ def write_tables(report: dict[str, Any], stream: TextIO) -> None:
 def write_changes(report: dict[str, Any], stream: TextIO) -> None:
     columns = ("round", "weight", "old", "new", "reason")
     print_table(report["changes"], dict(zip(columns, columns, strict=True)), stream)
-
-
-def print_table(rows: Sequence[dict[str, Any]], headings: dict[str, str], stream: TextIO) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for key, heading in headings.items():
-        is_text = bool(rows) and isinstance(rows[0][key], str)
-        table.add_column(heading, justify="left" if is_text else "right")
-    for row in rows:
-        cells = (row[key] for key in headings)
-        table.add_row(*(Text(f"{c:.3f}" if isinstance(c, float) else str(c)) for c in cells))
-    Console(file=stream, width=200).print(table)

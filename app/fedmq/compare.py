@@ -2,23 +2,22 @@
 
 import json
 import logging
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import Field
 
 from fedmq import charts
 from fedmq.federation import Federation
 from fedmq.progress import quietly
+from fedmq.tabulate import markdown, spread
 from fedmq_aggregator import summary
 from fedmq_shared import specs
 from fedmq_shared.config import checked, read_toml, resolve
 from fedmq_shared.errors import InputError
 from fedmq_shared.files import replacing
-from fedmq_shared.settings import Group, Settings
+from fedmq_shared.settings import Group, Settings, Watching
 
 log = logging.getLogger("fedmq")
 
@@ -61,36 +60,24 @@ def summary_of(
 ) -> Summary:
     """From its folder if these very settings have finished there; else simulated, or resumed."""
     assert settings.out
-    stamp, wanted = (
-        settings.out / "finished.json",
-        settings.model_dump_json(exclude={"out", "threads"}),
-    )
-    if not (stamp.exists() and stamp.read_text() == wanted):
-        if stamp.exists():
+    stamp = settings.out / "finished.json"
+    if stamp.exists():
+        # Read as settings, so that one that a later release adds makes no difference.
+        if _essence(Settings.model_validate_json(stamp.read_bytes())) != _essence(settings):
             raise InputError(
                 f"{settings.out} was run with other settings. Remove it, or choose another --out."
             )
+    else:
         log.info("Running %s.", settings.out)
         with quietly():
             build(settings).simulate()
         with replacing(stamp) as file:
-            file.write(wanted.encode())
+            file.write(_essence(settings).encode())
     return dict(json.loads((settings.out / summary.FILE).read_text()))
 
 
-def spread(values: Sequence[float], digits: int = 2) -> str:
-    """The mean, and the sample standard deviation if there is one."""
-    mean = f"{statistics.fmean(values):.{digits}f}"
-    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
-
-
-def markdown(rows: Sequence[Mapping[str, object]]) -> str:
-    lines: list[list[object]] = [
-        list(rows[0]),
-        ["---"] * len(rows[0]),
-        *(list(row.values()) for row in rows),
-    ]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+def _essence(settings: Settings) -> str:
+    return settings.model_dump_json(exclude={"out", "threads", *Watching.model_fields})
 
 
 def total_bytes(run: Summary) -> int:
@@ -123,21 +110,11 @@ def table(results: Results) -> str:
     )
 
 
-def plot(results: Results, file: Path) -> None:
-    """Accuracy against rounds, bytes and time: the mean over seeds, and their range."""
-    sheet, grid = charts.figure(1, 3)
-    for name, runs in results.items():
-        series = {
-            key: np.array([[row[key] for row in run["rounds"]] for run in runs], float)
-            for key in ("round", "bytes", "seconds", "accuracy")
-        }
-        series["bytes"] = series["bytes"].cumsum(axis=1)
-        accuracy = 100 * series["accuracy"]
-        for axes, key in zip(grid[0], ("round", "bytes", "seconds"), strict=True):
-            along = series[key].mean(axis=0)
-            axes.plot(along, accuracy.mean(axis=0), label=name)
-            axes.fill_between(along, accuracy.min(axis=0), accuracy.max(axis=0), alpha=0.2)
-            axes.set(xlabel=key, xscale="log" if key == "bytes" else "linear")
-    grid[0, 0].set_ylabel("validation accuracy, %")
-    grid[0, 0].legend(frameon=False)
-    sheet.savefig(file)
+def write_results(results: Results, folder: Path) -> str:
+    """Returns the table."""
+    text = table(results)
+    with replacing(folder / "table.md") as file:
+        file.write(text.encode())
+    curves = {name: [run["rounds"] for run in runs] for name, runs in results.items()}
+    charts.save(charts.accuracy_figure(curves), folder / "accuracy.png")
+    return text

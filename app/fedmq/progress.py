@@ -49,6 +49,7 @@ def show_round(row: Mapping[str, Any], rounds: int) -> None:
         len(joined),
         len(joined) + len(row["skipped"]),
         f": {names}" if names else "",
+        extra={"facts": row},
     )
 
 

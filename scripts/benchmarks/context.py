@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedmq.compare import Summary, spread, summary_of
+from fedmq.compare import Summary, summary_of
 from fedmq.federation import Federation
+from fedmq.tabulate import spread
 from fedmq_shared.config import resolve
 from fedmq_shared.settings import Settings
 

@@ -10,9 +10,10 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.context import SKEWED_FASHION, Context, test_accuracy
-from fedmq.compare import Summary, compute_seconds, markdown, spread, uploads
+from fedmq.compare import Summary, compute_seconds, uploads
 from fedmq.federation import Federation
 from fedmq.game import play
+from fedmq.tabulate import markdown, spread
 from fedmq.tuning import retuned
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.valuation import Move

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from benchmarks.context import SKEWED_FASHION, Context, ratio, rounds_until_near, test_accuracy
-from fedmq.compare import Summary, markdown, spread, total_bytes
+from fedmq.compare import Summary, total_bytes
 from fedmq.federation import Federation
 from fedmq.launcher import run_here
+from fedmq.tabulate import markdown, spread
 
 SEEDS = range(3)
 

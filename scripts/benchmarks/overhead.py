@@ -10,9 +10,10 @@ from typing import Any
 from benchmarks.context import Context, ratio
 from benchmarks.harness import readings
 from benchmarks.job import Job
-from fedmq.compare import markdown, spread, total_bytes
+from fedmq.compare import total_bytes
 from fedmq.federation import Federation
 from fedmq.launcher import run_here
+from fedmq.tabulate import markdown, spread
 from fedmq_broker.local import TUNING, LocalBroker
 
 REPEATS = range(3)

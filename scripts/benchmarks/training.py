@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from benchmarks.context import Context
-from fedmq.compare import markdown, spread
 from fedmq.federation import Federation
+from fedmq.tabulate import markdown, spread
 from fedmq_broker.local import LocalBroker
 from fedmq_broker.process import Child
 from fedmq_client.learner import Lesson

@@ -205,6 +205,14 @@ class Transport(Group):
     keepalive: Duration = about(30.0, "MQTT keepalive.", ge=1, le=65535)
 
 
+class Watching(Group):
+    """Watching"""
+
+    dashboard: bool = about(False, "Serve a live page, and Prometheus metrics at /metrics.")
+    dashboard_host: str = about("127.0.0.1", "Its address. The page has no login.")
+    dashboard_port: int | None = about(None, "Unset, 8765 or else any free one.", ge=0, lt=2**16)
+
+
 class Identity(Group):
     """One client"""
 
@@ -218,11 +226,22 @@ class Identity(Group):
 
 # Not hard_budget, which clients learn only when they are welcomed.
 TUNABLE = [key for key in Control.model_fields if key != "hard_budget"]
-GROUPS = (General, Data, Rounds, Training, Incentives, Control, Behaviour, Transport, Identity)
+GROUPS = (
+    General,
+    Data,
+    Rounds,
+    Training,
+    Incentives,
+    Control,
+    Behaviour,
+    Transport,
+    Watching,
+    Identity,
+)
 
 
 class Settings(
-    Identity, Transport, Behaviour, Control, Incentives, Training, Rounds, Data, General
+    Identity, Watching, Transport, Behaviour, Control, Incentives, Training, Rounds, Data, General
 ):
     def learning_rate_in(self, round_: int) -> float:
         cosine = (1 + math.cos(math.pi * (round_ - 1) / max(1, self.rounds - 1))) / 2

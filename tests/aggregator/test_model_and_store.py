@@ -5,7 +5,7 @@ import pytest
 from support import cli, entries, same_weights, tiny
 from torch import nn
 
-from fedmq import FedmqError, InputError, Task, audit
+from fedmq import FedmqError, InputError, Task, audit, tabulate
 from fedmq_aggregator import checkpoints
 from fedmq_aggregator.global_model import GlobalModel
 from fedmq_client.replica import Replica
@@ -168,4 +168,4 @@ def test_the_ledger_command_agrees_with_the_summary(finished, tmp_path):
         len(cli("ledger", tmp_path, "--format=csv", "--client=client-1").stdout.splitlines()) == 11
     )
     assert "Fairness" in cli("ledger", tmp_path).stdout
-    assert audit.as_text_cell("=1+1") == "'=1+1"
+    assert tabulate.as_text_cell("=1+1") == "'=1+1"

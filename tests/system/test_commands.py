@@ -1,15 +1,16 @@
 """The command line, as real processes."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
 import pytest
-from support import ROOT, cli, command, eventually
+from support import ROOT, cli, command, eventually, started
 
 from fedmq_broker.local import LocalBroker
 
@@ -17,15 +18,6 @@ from fedmq_broker.local import LocalBroker
 def summary(folder):
     file = folder / "summary.json"
     return json.loads(file.read_text()) if file.exists() else {"rounds": []}
-
-
-@contextmanager
-def started(arguments, **options):
-    with subprocess.Popen(arguments, text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def all_gone(processes):
@@ -42,6 +34,7 @@ def test_the_demo_learns_digits_and_its_clients_both_join_and_skip(tmp_path):
         sum(row["bytes"] for row in result["rounds"]) == result["bytes_up"] + result["bytes_down"]
     )
     assert "α 0.50 β 0.30 γ 0.20  joined 4 of 4" in finished.stdout
+    assert finished.stdout.endswith(f"The report is {tmp_path / 'report.html'}.\n")
     assert (tmp_path / "clients/client-0/policy.safetensors").exists()
     assert cli("ledger", tmp_path, "--verify").returncode == 0
 
@@ -105,6 +98,26 @@ def test_bad_input_gets_status_2_and_one_line(tmp_path, arguments, cause):
 def test_help_and_import_do_not_load_torch():
     program = "import sys, fedmq, fedmq.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_json_logs_carry_each_round_and_the_error(tmp_path):
+    simulate = ["simulate", "--log-format=json", "--model=mlp", "--rounds=2", "--out", tmp_path]
+    lines = [json.loads(line) for line in cli(*simulate).stdout.splitlines()]
+    assert [line["bytes"] for line in lines if "round" in line] == [
+        row["bytes"] for row in summary(tmp_path)["rounds"]
+    ]
+    assert json.loads(cli(*simulate, "--seed=x").stderr)["level"] == "error"
+
+
+def test_the_shell_completes_commands_flags_and_values():
+    def completed(line):
+        typing = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return cli(env=os.environ | typing | {"_FEDMQ_COMPLETE": "bash_complete"}).stdout.split()
+
+    assert "_FEDMQ_COMPLETE" in cli("completion", "zsh").stdout
+    assert completed("fedmq dash") == ["plain,dashboard"]
+    assert completed("fedmq run --part") == ["plain,--partition", "plain,--participation"]
+    assert completed("fedmq run --codec d") == ["plain,dense"]
 
 
 def test_a_stress_test_sets_its_exit_status(tmp_path):

@@ -1,13 +1,13 @@
 """The command line. Commands import what they need when they run, so `--help` is quick."""
 
-import logging
 import signal
 import sys
 
 import click
+from click.shell_completion import get_completion_class
 
 from fedmq.allocator import keep_freed_memory
-from fedmq.cli import inspecting, operating, running, studying
+from fedmq.cli import inspecting, logs, operating, running, studying, viewing
 from fedmq_shared.errors import FedmqError, InputError
 
 
@@ -17,28 +17,31 @@ def fedmq() -> None:
     """Asynchronous federated learning over MQTT. Start with `fedmq demo`."""
 
 
-for command in (*running.COMMANDS, *operating.COMMANDS, *inspecting.COMMANDS, *studying.COMMANDS):
-    fedmq.add_command(command)
+@fedmq.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that makes a shell complete commands, flags and values.
+
+    \b
+    Example: eval "$(fedmq completion bash)"
+    """
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(fedmq, {}, "fedmq", "_FEDMQ_COMPLETE").source())
 
 
-def _log_to_terminal() -> None:
-    progress, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
-    progress.addFilter(lambda record: record.levelno < logging.WARNING)
-    problems.setLevel(logging.WARNING)
-    log = logging.getLogger("fedmq")
-    log.handlers = [progress, problems]
-    log.setLevel(logging.INFO)
-    if hasattr(sys.stdout, "reconfigure"):  # α, β and γ are not in every locale
-        sys.stdout.reconfigure(errors="replace")
+for module in (running, operating, inspecting, viewing, studying):
+    for command in module.COMMANDS:
+        fedmq.add_command(command)
 
 
 def main() -> None:
-    _log_to_terminal()
+    logs.log_to_terminal()
     keep_freed_memory()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:
         fedmq(prog_name="fedmq")
     except FedmqError as error:
-        click.echo(f"Error: {error}", err=True)
+        logs.log.error("Error: %s", error)
         sys.exit(2 if isinstance(error, InputError) else 1)

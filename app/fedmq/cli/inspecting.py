@@ -27,7 +27,7 @@ def ledger(run: Path, form: str, client: str | None, changes: bool, verify: bool
     \b
     Example: fedmq ledger runs/lab --format csv
     """
-    from fedmq import audit
+    from fedmq import audit, tabulate
 
     if verify:
         click.echo(audit.verify(run))
@@ -36,7 +36,7 @@ def ledger(run: Path, form: str, client: str | None, changes: bool, verify: bool
     if form == "json":
         audit.write_json(report, sys.stdout)
     elif form == "csv":
-        audit.write_csv(report["changes" if changes else "entries"], sys.stdout)
+        tabulate.write_csv(report["changes" if changes else "entries"], sys.stdout)
     else:
         (audit.write_changes if changes else audit.write_tables)(report, sys.stdout)
 
@@ -86,7 +86,7 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     \b
     Example: fedmq predict runs/lab today.csv > labelled.csv
     """
-    from fedmq import audit, deployment
+    from fedmq import deployment, tabulate
     from fedmq.progress import quietly
 
     deployed = deployment.load_deployed(run, model)
@@ -95,7 +95,7 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     )
     with quietly():
         rows = deployment.predictions(deployed, file, **{"group": trained_by} | given(reading))
-        audit.write_csv(rows, sys.stdout)
+        tabulate.write_csv(rows, sys.stdout)
 
 
 COMMANDS = (ledger, tune, export, predict)

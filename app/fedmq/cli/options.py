@@ -6,8 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
+from click.shell_completion import CompletionItem
 from pydantic.fields import FieldInfo
 
+from fedmq.cli.logs import LOG_FORMAT
 from fedmq_shared.config import resolve
 from fedmq_shared.settings import Group, Settings
 
@@ -29,7 +31,14 @@ def option_for(key: str, default: object) -> click.Option:
         metavar="|".join(choices_of(field)) or "VALUE",
         multiple=key == "bad",
         envvar="FEDMQ_BROKER" if key == "broker" else None,
+        shell_complete=lambda _, __, typed: _completions(choices_of(field), typed),
     )
+
+
+def _completions(choices: Sequence[str], typed: str) -> list[CompletionItem]:
+    if not choices:
+        return [CompletionItem(typed, type="file")]
+    return [CompletionItem(choice) for choice in choices if choice.startswith(typed)]
 
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +74,9 @@ class SettingsCommand(click.Command):
             for keys in self._sections.values()
             for key in keys
         ]
-        super().__init__(name, callback=self._call, params=[config, *options], help=run.__doc__)
+        super().__init__(
+            name, callback=self._call, params=[config, LOG_FORMAT, *options], help=run.__doc__
+        )
 
     def _call(self, config: Path | None, **values: Any) -> None:
         self._run(resolve(given(values), config, self._defaults))

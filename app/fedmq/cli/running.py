@@ -19,7 +19,12 @@ def demo(settings: Settings) -> None:
     \b
     Example: fedmq demo
     """
+    from fedmq.viewer.report import write_report
+
+    settings = with_folder(settings)
     run(settings)
+    assert settings.out
+    logging.getLogger("fedmq").info("The report is %s.", write_report([settings.out])[0])
 
 
 def run(settings: Settings) -> None:
@@ -95,6 +100,7 @@ _AGGREGATOR = (
     groups.Training,
     groups.Incentives,
     groups.Control,
+    groups.Watching,
 )
 SIMULATED = (*_AGGREGATOR, groups.Behaviour)
 _REAL = (*SIMULATED, groups.Transport)

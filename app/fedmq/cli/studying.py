@@ -50,9 +50,7 @@ def compare(file: Path, out: Path | None) -> None:
 
     folder = out or fresh_folder()
     results = comparing.run_comparison(comparing.load_comparison(file), folder)
-    table = comparing.table(results)
-    (folder / "table.md").write_text(table, encoding="utf-8")
-    comparing.plot(results, folder / "accuracy.png")
+    table = comparing.write_results(results, folder)
     click.echo(f"{table}\nThe table and the plots are in {folder}.")
 
 

@@ -46,7 +46,7 @@ def run_scenario(
             if expectation.variant in (None, name):
                 passed, text = check(expectation, histories[name], entries)
                 outcomes.append(Outcome(passed, f"{name}: {text}" if len(plans) > 1 else text))
-    _plot(histories, folder / PLOT)
+    charts.save(charts.load_figure(histories), folder / PLOT)
     return outcomes
 
 
@@ -55,12 +55,3 @@ def _federation(scenario: Scenario, settings: Settings) -> Federation:
     parts = [Part(name, kind.kind, fastest / kind.speed) for name, kind in scenario.members()]
     starting = settings.model_copy(update={"clients": len(founders(scenario))})
     return replace(Federation.named(settings), parts=parts, settings=starting)
-
-
-def _plot(histories: Mapping[str, charts.Rounds], file: Path) -> None:
-    sheet, grid = charts.figure(2, len(histories))
-    for (above, below), (name, rounds) in zip(grid.T, histories.items(), strict=True):
-        above.set_title(name if len(histories) > 1 else "")
-        charts.draw_load(above, rounds)
-        charts.draw_weights(below, rounds)
-    sheet.savefig(file)

@@ -1,0 +1,53 @@
+"""Rows of results as CSV, as Markdown, or for a terminal."""
+
+import csv
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The mean, and the sample standard deviation if there is one."""
+    mean = f"{statistics.fmean(values):.{digits}f}"
+    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
+
+
+def markdown(rows: Sequence[Mapping[str, object]]) -> str:
+    lines: list[list[object]] = [
+        list(rows[0]),
+        ["---"] * len(rows[0]),
+        *(list(row.values()) for row in rows),
+    ]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def write_csv(rows: Iterable[Mapping[str, Any]], stream: TextIO) -> None:
+    writer = csv.writer(stream, lineterminator="\n")
+    for number, row in enumerate(rows):
+        if not number:
+            writer.writerow(row)
+        writer.writerow(map(as_text_cell, row.values()))
+
+
+def as_text_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    is_formula = is_formula and not re.fullmatch(r"-[0-9]+", str(value))
+    return f"'{value}" if is_formula else value
+
+
+def print_table(rows: Sequence[dict[str, Any]], headings: dict[str, str], stream: TextIO) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for key, heading in headings.items():
+        is_text = bool(rows) and isinstance(rows[0][key], str)
+        table.add_column(heading, justify="left" if is_text else "right")
+    for row in rows:
+        cells = (row[key] for key in headings)
+        table.add_row(*(Text(f"{c:.3f}" if isinstance(c, float) else str(c)) for c in cells))
+    Console(file=stream, width=200).print(table)

@@ -1,0 +1,47 @@
+// Elements and numbers. Strings become text nodes, so nothing from a run is ever read as markup.
+
+function el(tag, properties, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const node = Object.assign(document.createElement(name), properties);
+  node.classList.add(...classes);
+  node.append(...children);
+  return node;
+}
+
+function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const orDash = (format) => (value) => (value == null ? "–" : format(value));
+const fixed = (digits) => orDash((value) => value.toFixed(digits).replace("-", "−"));
+const percent = orDash((share) => `${fixed(1)(100 * share)}%`);
+const whole = orDash((count) => count.toLocaleString("en"));
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+const size = orDash((bytes) => {
+  const units = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]];
+  const [unit, factor] = units.find(([, least]) => bytes >= least) ?? [];
+  return unit ? `${(bytes / factor).toFixed(1)} ${unit}` : `${Math.round(bytes)} B`;
+});
+
+const duration = orDash((seconds) => {
+  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+});
+
+function card(title, extras, ...body) {
+  return el("section.card", {}, el("header", {}, el("h2", {}, title), ...extras), ...body);
+}
+
+function tile(label) {
+  const [value, detail] = [el("strong"), el("span.faint")];
+  return {
+    node: el("div.tile", {}, el("span.faint", {}, label), value, detail),
+    show(text, more = "", alarming = false) {
+      setText(value, text);
+      setText(detail, more);
+      value.classList.toggle("over", alarming);
+    },
+  };
+}

@@ -1,0 +1,100 @@
+// The parts of a page. Each has a `node`, and a `show` that takes the latest figures.
+
+const STATUS_TONES = { training: "green", waiting: "skipped" };
+
+const DEVICE_COLUMNS = [
+  { key: "name", title: "Device", kind: "text" },
+  {
+    key: "status",
+    title: "Status",
+    kind: "text",
+    fill(node, { status }) {
+      node.className = "dot";
+      node.style.setProperty("--dot", `var(--${STATUS_TONES[status] ?? status})`);
+    },
+  },
+  { key: "speed", title: "Link", format: orDash((speed) => `${size(speed)}/s`) },
+  { key: "cpu", title: "CPU", format: orDash((share) => `${Math.round(100 * share)}%`) },
+  { key: "battery", title: "Battery", format: orDash((charge) => `${Math.round(charge)}%`) },
+  { key: "temperature", title: "Temp.", format: orDash((heat) => `${Math.round(heat)} °C`) },
+  { key: "updates", title: "Updates", format: whole },
+  { key: "gain", title: "ΔQ", format: fixed(2) },
+  { key: "pay", title: "Pay", format: fixed(2) },
+  { key: "payoff", title: "Payoff", format: fixed(2) },
+  { key: "why", title: "Note", kind: "prose" },
+];
+
+function accuracySection() {
+  let [against, runs] = ["rounds", []];
+  const chart = el("div.chart");
+  const buttons = ["rounds", "time", "bytes"].map((choice) =>
+    el("button", { onclick: () => ((against = choice), show(runs)) }, choice),
+  );
+  const none = el("p.notice", {}, "The aggregator has no validation data, so there is no accuracy.");
+
+  function show(latest) {
+    runs = latest;
+    none.hidden = runs.some((run) => run.rounds.at(-1).accuracy != null);
+    chart.hidden = !none.hidden;
+    for (const button of buttons) button.ariaPressed = button.textContent === against;
+    if (none.hidden) drawAccuracy(chart, runs, against);
+  }
+
+  return { node: card("Accuracy", [el("div.switch", {}, ...buttons)], chart, none), show };
+}
+
+function chartSection(title, drawRounds) {
+  const chart = el("div.chart");
+  return { node: card(title, [], chart), show: (run) => drawRounds(chart, run.rounds) };
+}
+
+function changesSection() {
+  const table = sortableTable([
+    { key: "round", title: "After round", format: whole },
+    { key: "weight", title: "Weight", kind: "text", format: (key) => WEIGHTS[key] ?? key },
+    { key: "new", title: "Now", format: fixed(3) },
+    { key: "step", title: "Step", format: (step) => (step > 0 ? "+" : "") + fixed(3)(step) },
+    { key: "reason", title: "Reason", kind: "prose" },
+  ]);
+  table.node.classList.add("short");
+  return {
+    node: card("Why the weights changed", [], table.node),
+    show({ rounds }) {
+      const of = ({ round, changes }) => changes.map((c) => ({ round, step: c.new - c.old, ...c }));
+      table.show(rounds.flatMap(of).reverse());
+    },
+  };
+}
+
+function devicesSection(open) {
+  let devices = [];
+  const table = sortableTable(DEVICE_COLUMNS, { open: open && ((row) => open(row.name)) });
+  const search = el("input", { type: "search", placeholder: "Name or status", ariaLabel: "Filter" });
+
+  function filter() {
+    const wanted = search.value.trim().toLowerCase();
+    table.show(devices.filter((d) => `${d.name} ${d.status}`.toLowerCase().includes(wanted)));
+  }
+
+  search.oninput = filter;
+  table.node.classList.add("sticky");
+  return {
+    node: card("Devices", [search], table.node),
+    show(run) {
+      devices = run.devices;
+      filter();
+    },
+  };
+}
+
+// What a run's closed rounds show, apart from accuracy, which runs can share.
+function roundSections(open) {
+  const map = participationMap(open);
+  map.node.classList.add("wide");
+  return [
+    chartSection("Load a round", drawLoad),
+    chartSection("Reward weights", drawWeights),
+    changesSection(),
+    map,
+  ];
+}
