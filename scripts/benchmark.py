@@ -4,14 +4,14 @@
     python scripts/benchmark.py cpu memory       some parts
 
 Simulated runs that have finished under --out are not run again. The parts that involve Flower
-need the `bench` extra, and those on a real broker need Mosquitto and Linux.
+need the `bench` extra, and those on a real broker need Mosquitto and Linux. lossy-link needs root.
 """
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import incentives, learning, overhead, training
+from benchmarks import endurance, incentives, learning, namespaces, overhead, sizes, training
 from benchmarks.context import Context
 
 from fedmq.allocator import keep_freed_memory
@@ -35,6 +35,11 @@ PARTS: dict[str, Callable[[Context], str]] = {
     "game": incentives.game,
     "budget": incentives.budget,
     "paper": incentives.paper,
+    "chaos": endurance.chaos,
+    "soak": endurance.soak,
+    "lossy-link": namespaces.lossy_link,
+    "table": sizes.table,
+    "dashboard": sizes.dashboard,
 }
 
 

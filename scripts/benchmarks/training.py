@@ -63,8 +63,8 @@ def step(context: Context) -> str:
     )
 
 
-def _peak_mib(program: str, *arguments: str) -> float:
-    command = [sys.executable, "-c", f"import atexit; atexit.register(lambda: {_PEAK}); {program}"]
+def peak_mib(program: str, *arguments: str) -> float:
+    command = [sys.executable, "-c", f"import atexit; atexit.register(lambda: {_PEAK})\n{program}"]
     finished = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True)
     return int(finished.stdout.split()[-1]) / 1024
 
@@ -80,7 +80,7 @@ def client_memory(context: Context) -> str:
             command = [sys.executable, "-m", "fedmq", "aggregator", *common, f"--out={out}"]
             aggregator = Child([*command, "--clients=1", "--rounds=5"], Path(out, "log"))
             program = "from fedmq.cli import main; main()"
-            peaks["fedmq client"].append(_peak_mib(program, "client", *common, "--shard=0/10"))
-            peaks["import torch"].append(_peak_mib("import torch"))
+            peaks["fedmq client"].append(peak_mib(program, "client", *common, "--shard=0/10"))
+            peaks["import torch"].append(peak_mib("import torch"))
             aggregator.stop()
     return markdown([{"process": name, "peak MiB": spread(mib, 0)} for name, mib in peaks.items()])

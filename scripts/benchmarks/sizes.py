@@ -1,0 +1,103 @@
+"""How the dashboard and the table reader cope with a great deal."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.context import Context
+from benchmarks.training import peak_mib
+from fedmq.tabulate import markdown, spread
+from fedmq.viewer.history import History
+from fedmq_aggregator.control import Change
+from fedmq_aggregator.database import Database
+from fedmq_aggregator.ledger import Entry
+from fedmq_aggregator.records import Choice, ClosedRound
+from fedmq_shared.config import write_toml
+
+CLIENTS, ROUNDS = 1000, 2000
+REPEATS = range(3)
+
+
+def _made_up_round(number: int, rng: np.random.Generator) -> ClosedRound:
+    names, lots = np.array([f"pi-{n}" for n in range(CLIENTS)]), rng.random(CLIENTS)
+    away = (np.arange(CLIENTS) // 50 + number // 200) % 20 == 0
+    joined, skipped = (names[~away & mask].tolist() for mask in (lots < 0.4, lots >= 0.4))
+    row = {"round": number, "seconds": 9.0 * number, "accuracy": 0.9 - 0.8 / (1 + number / 50)}
+    lists = {"joined": joined, "skipped": skipped, "uploads": joined, "declined": []}
+    rest = {"bytes": 6000 * len(joined), "budget": 2_500_000, "failures": {}}
+    weights = {"alpha": 0.5, "beta": 0.3, "gamma": 0.2, "base_bonus": 0.1}
+    costs = {"bytes_up": 2000, "bytes_down": 4000, "transfer_seconds": 0.1, "cpu_share": 0.9}
+    return ClosedRound(
+        row | lists | rest | weights | {"offline": names[away].tolist()},
+        [Choice(name, "joined", "policy", 0.0, 0.1) for name in joined]
+        + [Choice(name, "skipped", "policy", 0.1, 0.0) for name in skipped],
+        [Change("base_bonus", 0.1, 0.1, "made up")],
+        [Entry(number, name, number, "accepted")._replace(**costs) for name in joined],  # type: ignore[arg-type]
+    )
+
+
+def dashboard(context: Context) -> str:
+    """On a run of made-up rounds, which is kept under --out to look at."""
+    folder = context.out / "large-run"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_toml(folder / "settings.toml", {"rounds": ROUNDS})
+    with Database(folder, durable=False) as database, database.transaction():
+        database.set_fact("run", {"id": "00"})
+        books, rng = database.books(), np.random.default_rng(0)
+        while books.round < ROUNDS:
+            books.round += 1
+            database.add_round(_made_up_round(books.round, rng), books)
+    seconds: dict[str, list[float]] = {"first read": [], "each refresh": [], "one device": []}
+    for _ in REPEATS:
+        history, marks = History(folder), [time.process_time()]
+        for after in (0, ROUNDS):
+            history.refresh()
+            json.dumps(history.view(after))
+            marks.append(time.process_time())
+        json.dumps(history.device("pi-500"))
+        for found, taken in zip(
+            seconds.values(), np.diff([*marks, time.process_time()]), strict=True
+        ):
+            found.append(taken)
+    return markdown([{"request": name, "CPU s": spread(s, 3)} for name, s in seconds.items()])
+
+
+_READ = """
+import sys, time, pathlib
+from fedmq.data.paths import read_records
+from fedmq_shared.config import resolve
+started = time.process_time()
+read_records(pathlib.Path(sys.argv[1]), resolve({"group": "device"}))
+pathlib.Path(sys.argv[2]).write_text(str(time.process_time() - started))
+"""
+
+
+def table(_context: Context) -> str:
+    """Above what reading a hundred rows takes, which is mostly imports."""
+    rng, found = np.random.default_rng(0), {}
+    with tempfile.TemporaryDirectory() as folder:
+        file, clock = Path(folder, "log.csv"), Path(folder, "seconds")
+        for count in (100, 100_000, 1_000_000):
+            rows = np.c_[np.arange(count), rng.integers(0, 4, (count, 2)), rng.random((count, 5))]
+            formats = ["%d"] * 3 + ["%.4f"] * 5
+            np.savetxt(file, rows, formats, ",", header="time,device,label,a,b,c,d,e", comments="")
+            found[count] = np.array(
+                [
+                    (peak_mib(_READ, str(file), str(clock)), float(clock.read_text()))
+                    for _ in REPEATS
+                ]
+            )
+    base = found.pop(100).mean(axis=0)
+    return markdown(
+        [
+            {
+                "rows": f"{count:,}",
+                "CPU s": spread((runs - base)[:, 1].tolist()),
+                "peak MiB": spread((runs - base)[:, 0].tolist(), 0),
+            }
+            for count, runs in found.items()
+        ]
+    )

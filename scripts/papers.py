@@ -1,0 +1,87 @@
+"""Rebuilds the tables in docs/papers.md with `fedmq compare`, and prints them as Markdown.
+
+    python scripts/papers.py office har --data FOLDER
+
+FOLDER holds mnist/, cifar10-jpeg.tar.gz, office-caltech10.npz and uci-har.npz, as that page
+describes them. The same --out resumes.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from fedmq.allocator import keep_freed_memory
+from fedmq.compare import Comparison, Variant, run_comparison, write_results
+
+Values = dict[str, Any]
+
+_METHODS: dict[str, Values] = {
+    "fedavg": {"preset": "fedavg"},
+    "paper": {"preset": "paper"},
+    "defaults": {},
+}
+
+
+def _comparison(seeds: int, settings: Values, variants: dict[str, Values]) -> Comparison:
+    listed = [Variant(name=name, settings=values) for name, values in variants.items()]
+    return Comparison(seeds=list(range(seeds)), settings=settings, variants=listed)
+
+
+def _augmented(*kinds: str) -> dict[str, Values]:
+    return {kind.replace("+", "-plus"): {"augment": kind} for kind in kinds}
+
+
+def tables(data: Path) -> dict[str, Comparison]:
+    skewed = {"clients": 10, "partition": "dirichlet:0.5", "rounds": 100}
+    cifar = skewed | {
+        "dataset": "cifar10",
+        "data_dir": data,
+        "model": "compact",
+        "image_augment": "flip-shift",
+        "weight_decay": 5e-4,
+    }
+    office = {
+        "dataset": str(data / "office-caltech10.npz"),
+        "partition": "group",
+        "samples": 384,
+        "rounds": 150,
+        "preset": "fedavg",
+    }
+    har = {
+        "dataset": str(data / "uci-har.npz"),
+        "partition": "group",
+        "test_groups": "2,4,9,10,12,13,18,20,24",
+        "model": "compact",
+        "rounds": 40,
+    }
+    both = _augmented("none", "fedfa+")
+    return {
+        "mnist": _comparison(3, skewed | {"dataset": "mnist", "data_dir": data}, _METHODS),
+        "cifar10": _comparison(1, cifar, _METHODS),
+        "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
+        "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
+        "office-crowd": _comparison(5, office | {"clients": 100}, both),
+        "har": _comparison(5, har, {"fedavg": {"preset": "fedavg"}, "defaults": {}}),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(tables(Path())))
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path("runs/papers"))
+    arguments = parser.parse_args()
+    known = tables(arguments.data)
+    if unknown := set(arguments.tables) - known.keys():
+        parser.error(f"there is no table {min(unknown)!r}")
+    keep_freed_memory()
+    for name in arguments.tables or known:
+        folder = arguments.out / name
+        table = write_results(run_comparison(known[name], folder), folder)
+        print(f"## {name}\n\n{table}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
