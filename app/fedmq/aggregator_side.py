@@ -149,7 +149,7 @@ class AggregatorSide:
 
 
 def _versions() -> dict[str, str]:
-    found = {"Python": platform.python_version(), "system": platform.platform(terse=True)}
+    found = {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
     for package in ("fedmq", "torch", "numpy", "paho-mqtt"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -9,7 +9,7 @@ from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.files import replacing
 from fedmq_shared.layout import Layout, Weights
 from fedmq_shared.schema import Schema
-from fedmq_shared.settings import Data, Settings
+from fedmq_shared.settings import Data, Settings, Watching
 
 MODEL_FILE = "model.safetensors"
 SCHEMA_FILE = "schema.json"
@@ -24,7 +24,7 @@ def save_model(folder: Path, layout: Layout, weights: Weights) -> None:
 def save_description(folder: Path, settings: Settings, schema: Schema | None) -> None:
     """Without a schema the model and data came from Python, and the settings do not name them."""
     private = {"broker", "credentials", "out"}  # a broker's URL may hold a password
-    unused = set() if schema else Data.model_fields.keys()
+    unused = {*Watching.model_fields, *(() if schema else Data.model_fields)}
     stored: dict[str, Any] = settings.model_dump(mode="json", exclude={*private, *unused})
     file, _, factory = settings.model.rpartition(":")
     if schema and file.endswith(".py"):

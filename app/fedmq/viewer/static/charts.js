@@ -2,11 +2,13 @@
 
 const WEIGHTS = { alpha: "α", beta: "β", gamma: "γ", base_bonus: "bonus" };
 const PALETTE = ["blue", "orange", "green", "purple", "red", "faint"];
+const LOAD_WINDOW = 10;
 const BYTES_AXIS = { tickformat: "~s", ticksuffix: "B", hoverformat: ".3s" };
 
 // Plotly reads a little HTML in names and labels.
 const inert = (text) => text.replace(/[&<>%]/g, (letter) => `&#${letter.charCodeAt(0)};`);
 const column = (rows, key) => rows.map((row) => row[key]);
+const meanLoad = (rounds) => sum(column(rounds, "bytes")) / rounds.length;
 
 function line(name, x, y, index, more = {}) {
   const style = { color: colour(PALETTE[index % PALETTE.length]), width: 2, ...more.line };
@@ -23,7 +25,7 @@ function draw(node, traces, xaxis, yaxis) {
     plot_bgcolor: colour("card"),
     hovermode: "x unified",
     showlegend: traces.length > 1,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
     xaxis: { ...axis, showgrid: false, ticks: "outside", tickcolor: colour("line"), ...xaxis },
     yaxis: { ...axis, ticklabelstandoff: 6, ...yaxis },
   };
@@ -58,8 +60,10 @@ function drawAccuracy(node, runs, against) {
 
 function drawLoad(node, rounds) {
   const [x, budgets] = [column(rounds, "round"), column(rounds, "budget")];
-  const area = { fill: "tozeroy", fillcolor: `${colour("blue")}33`, line: { shape: "hvh", width: 1 } };
+  const area = { fill: "tozeroy", fillcolor: `${colour("blue")}33`, line: { shape: "hvh", width: 0 } };
   const traces = [line("load", x, column(rounds, "bytes"), 0, area)];
+  const means = rounds.map((_, at) => meanLoad(rounds.slice(Math.max(0, at + 1 - LOAD_WINDOW), at + 1)));
+  traces.push(line(`mean of ${LOAD_WINDOW}`, x, means, 0));
   if (budgets.some(Boolean)) {
     traces.push(line("threshold", x, budgets, 4, { line: { shape: "hvh", dash: "dash" } }));
   }

@@ -15,22 +15,21 @@ async function ask(path, query) {
 }
 
 function headlineSection() {
-  const tiles = ["Accuracy", "Round", "Load", "Devices online"].map(tile);
+  const tiles = ["Accuracy", "Round", "Recent load a round", "Devices online"].map(tile);
   return {
     node: el("div.tiles", {}, ...column(tiles, "node")),
     show({ rounds, devices, planned, test_accuracy }) {
       const [accuracy, round, load, online] = tiles;
-      const [last, recent] = [rounds.at(-1), rounds.slice(-10)];
-      const mean = sum(column(recent, "bytes")) / recent.length;
+      const [last, mean] = [rounds.at(-1), meanLoad(rounds.slice(-LOAD_WINDOW))];
       const present = devices.filter((device) => device.status !== "offline").length;
       const over = last.budget != null && mean > last.budget;
-      const against = last.budget ? `${over ? "over" : "under"} ${size(last.budget)}` : "no threshold";
+      const against = last.budget ? `${over ? "over" : "under"} the ${size(last.budget)} limit` : "no threshold";
       accuracy.show(percent(last.accuracy), test_accuracy == null ? "" : `${percent(test_accuracy)} on test data`);
       round.show(
         `${whole(last.round)} of ${whole(planned)}`,
         `${duration(last.seconds)}, ${size(sum(column(rounds, "bytes")))} in all`,
       );
-      load.show(size(mean), `mean of ${recent.length}, ${against}`, over);
+      load.show(size(mean), against, over);
       online.show(`${whole(present)} of ${whole(devices.length)}`, `${whole(last.joined)} joined last round`);
     },
   };

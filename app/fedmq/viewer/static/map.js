@@ -88,10 +88,11 @@ function participationMap(open) {
     show({ rounds, devices }) {
       shown = { rounds, devices };
       const named = devices.length <= MOST_NAMED;
-      const labels = named ? column(devices, "name") : [];
+      const labels = column(named ? devices : [devices[0], devices.at(-1)], "name");
+      names.classList.toggle("ends", !named);
       names.replaceChildren(...labels.map((name) => el("span", {}, name)));
       plot.style.height = `${named ? devices.length * (devices.length > 12 ? 15 : 20) : 400}px`;
-      setText(first, named ? "round 1" : `round 1, ${whole(devices.length)} clients`);
+      setText(first, "round 1");
       setText(last, `round ${whole(rounds.length)}`);
       paint();
     },

@@ -50,19 +50,25 @@ function chartSection(title, drawRounds) {
 
 function changesSection() {
   const table = sortableTable([
-    { key: "round", title: "After round", format: whole },
-    { key: "weight", title: "Weight", kind: "text", format: (key) => WEIGHTS[key] ?? key },
-    { key: "new", title: "Now", format: fixed(3) },
-    { key: "step", title: "Step", format: (step) => (step > 0 ? "+" : "") + fixed(3)(step) },
-    { key: "reason", title: "Reason", kind: "prose" },
+    { key: "round", title: "Round", format: whole },
+    { key: "moves", title: "Now", kind: "phrase" },
+    { key: "reason", title: "Because", kind: "phrase" },
   ]);
+  const move = (change) =>
+    `${WEIGHTS[change.weight] ?? change.weight}\u00a0${change.new > change.old ? "↑" : "↓"}\u00a0${change.new.toFixed(2)}`;
+
+  // One cause can move several weights.
+  function rowsOf({ round, changes }) {
+    return [...new Set(column(changes, "reason"))].map((reason) => {
+      const moves = changes.filter((change) => change.reason === reason).map(move);
+      return { round, reason, moves: moves.join(", ") };
+    });
+  }
+
   table.node.classList.add("short");
   return {
     node: card("Why the weights changed", [], table.node),
-    show({ rounds }) {
-      const of = ({ round, changes }) => changes.map((c) => ({ round, step: c.new - c.old, ...c }));
-      table.show(rounds.flatMap(of).reverse());
-    },
+    show: ({ rounds }) => table.show(rounds.flatMap(rowsOf).reverse()),
   };
 }
 

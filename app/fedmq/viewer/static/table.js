@@ -1,9 +1,9 @@
 // A sortable table. Its rows are reused, so a live update disturbs neither a click nor the focus.
 
-const PAGE = 50;
+const PAGE = 25;
 const collator = new Intl.Collator("en", { numeric: true });
 
-// A column is { key, title, format, kind, fill }; `kind` is "text" or "prose" unless it holds numbers.
+// A column is { key, title, format, kind, fill }; `kind` is a class of style.css, for text.
 function sortableTable(columns, { open } = {}) {
   let [rows, limit, order] = [[], PAGE, null];
   const body = el("tbody");
@@ -11,7 +11,7 @@ function sortableTable(columns, { open } = {}) {
     const button = el("button", { onclick: () => sortBy(each) }, each.title);
     return el("th", { className: each.kind ?? "", scope: "col" }, button);
   });
-  const more = el("button.more", { onclick: () => ((limit += 4 * PAGE), render()) });
+  const more = el("button.more", { onclick: () => ((limit += 8 * PAGE), render()) });
 
   function sortBy(chosen) {
     order = { key: chosen.key, sign: order?.key === chosen.key ? -order.sign : chosen.kind ? 1 : -1 };

@@ -1,0 +1,53 @@
+"""Prints docs/settings.md from the settings themselves. A test keeps the page current."""
+
+from fedmq.cli.options import choices_of
+from fedmq.tabulate import markdown
+from fedmq_shared.settings import GROUPS, PRESETS
+
+_HEAD = """\
+# Settings
+
+<!-- Made by: python scripts/settings_page.py > docs/settings.md -->
+
+Each setting is a flag (`--data-dir`), a key in `--config FILE.toml` (`data-dir` or `data_dir`)
+and, apart from those under "Data and model", a keyword of the Python API (`budget="200kB"`).
+A flag wins over the file, and both win over a preset. `fedmq COMMAND --help` lists those that a
+command takes.
+
+Sizes take `kB`, `MB`, `GB`, `KiB`, `MiB` or `GiB`, and durations `ms`, `s`, `min` or `h`. A bare
+number is bytes or seconds. `none` unsets a setting, and `--no-FLAG` turns one off.
+
+| environment variable | stands for |
+| --- | --- |
+| `FEDMQ_BROKER` | `--broker`; it keeps a password in the URL off the command line |
+| `FEDMQ_LOG_FORMAT` | `--log-format` |
+| `FEDMQ_MOSQUITTO` | the Mosquitto program that `demo` and `run` start; empty asks for amqtt |
+"""
+
+
+def _shown(value: object) -> str:
+    if value is None or value == ():
+        return ""
+    return f"`{value:g}`" if isinstance(value, float) else f"`{str(value).lower()}`"
+
+
+def page() -> str:
+    parts = [_HEAD]
+    for group in GROUPS:
+        rows = []
+        for key, field in group.model_fields.items():
+            choices = ", ".join(map(_shown, choices_of(field)))
+            meaning = f"{field.description}{f' One of {choices}.' if choices else ''}"
+            flag = f"`--{key.replace('_', '-')}`"
+            rows.append({"flag": flag, "default": _shown(field.default), "meaning": meaning})
+        parts.append(f"## {group.__doc__}\n\n{markdown(rows)}")
+    presets = [
+        {"flag": f"`--{key.replace('_', '-')}`"}
+        | {f"`{name}`": _shown(values.get(key)) for name, values in PRESETS.items()}
+        for key in dict.fromkeys(key for values in PRESETS.values() for key in values)
+    ]
+    return "\n".join([*parts, f"## Presets\n\n{markdown(presets)}"])
+
+
+if __name__ == "__main__":
+    print(page(), end="")
