@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["fedmq_shared", "fedmq_broker", "fedmq_
     from fedmq_shared.machine import Meter
     from fedmq_shared.patch import eight_bit, largest
     from fedmq_shared.schema import Schema
-    from fedmq_shared.tensors import pack_tensors, unpack_tensors
+    from fedmq_shared.tensors import Tensors, pack_tensors, unpack_tensors
 
 _SLOTS = [Slot("a", "float32", (5, 8), "trained"), Slot("b", "float32", (8,), "trained")]
 LAYOUT = Layout([*_SLOTS, Slot("running_var", "float32", (2,), "buffer")])
@@ -73,10 +73,9 @@ def patch_samples() -> list[bytes]:
 
 def tensor_samples() -> list[bytes]:
     schema = Schema(kind="table", shape=(1,), columns=("x",), classes=("a", "b"))
-    extras, features = {"running_var": np.ones(2, "f4")}, {"moments": np.ones((2, 3), "f2")}
-    tables = map(
-        pack_tensors, (LAYOUT.split(VECTOR), extras, features, LAYOUT.split(VECTOR) | extras)
-    )
+    extras: Tensors = {"running_var": np.ones(2, "f4")}
+    trained, features = LAYOUT.split(VECTOR), {"moments": np.ones((2, 3), "f2")}
+    tables = [pack_tensors(each) for each in (trained, extras, features, trained | extras)]
     return [*tables, LAYOUT.pack(), schema.pack()]
 
 

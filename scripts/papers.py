@@ -46,6 +46,7 @@ def tables(data: Path) -> dict[str, Comparison]:
         "samples": 384,
         "rounds": 150,
         "preset": "fedavg",
+        "valuation": "off",  # everyone joins whatever the pay, so it would only take time
     }
     har = {
         "dataset": str(data / "uci-har.npz"),

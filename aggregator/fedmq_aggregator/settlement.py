@@ -96,7 +96,7 @@ class Settler:
         return Move(Weights(master.vector, extras), updates, shares)
 
     def value(self, move: Move, settings: Settings) -> list[float]:
-        if self._judge is None or not move.updates:
+        if self._judge is None or not move.updates or settings.valuation == "off":
             return [0.0] * len(move.updates)
         # Momentum moves the model whoever joined, so nobody is paid or blamed for it.
         coasted = move.start.vector + np.float32(settings.server_momentum) * self._model.velocity

@@ -149,7 +149,10 @@ class AggregatorSide:
 
 
 def _versions() -> dict[str, str]:
-    found = {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    found = {
+        "Python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
     for package in ("fedmq", "torch", "numpy", "paho-mqtt"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -5,6 +5,7 @@ those give the federation's schema, with the scaling that the pooled rows would 
 """
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
@@ -23,18 +24,23 @@ _Name = Annotated[str, Field(max_length=200)]
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def column_key(name: str) -> str:
     """Names that differ only in case, spaces, `_` or `-` are the same name."""
-    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    return "".join(_folded(name).replace("_", " ").replace("-", " ").split())
 
 
 def class_key(name: str) -> str:
-    """`1`, `1.0`, `yes` and `True` are one class; so are `Idle` and ` idle`."""
-    text = " ".join(name.casefold().split())
+    """`1`, `1.0`, `yes` and `True` are one class; so are `Idle.` and ` idle`."""
+    text = " ".join(_folded(name).split())
     try:
         number = float(text)
     except ValueError:
-        return _TRUTHS.get(text, text)
+        word = text.removesuffix(".")
+        return _TRUTHS.get(word, word)
     return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
 
 

@@ -143,8 +143,8 @@ class Training(Group):
 class Incentives(Group):
     """Pay and screening"""
 
-    valuation: Literal["gradient", "accuracy", "shapley"] = about(
-        "gradient", "How ΔQ is found: one gradient, the paper's accuracy difference, or Shapley."
+    valuation: Literal["gradient", "accuracy", "shapley", "off"] = about(
+        "gradient", "How ΔQ is found: one gradient, the paper's accuracy difference, exact Shapley."
     )
     units: Literal["relative", "raw"] = about(
         "relative", "relative scales gains and costs to be comparable; raw is the paper's."

@@ -73,6 +73,7 @@ FORMS = {
     "labels 1.0": labelled("0.0", "1.0"),
     "labels mixed": CLEAN.replace("900,1", "900,1.0").replace("40,0", "40,FALSE"),
     "labels as words": labelled("off", "On").replace("900,On", "900, on "),
+    "labels as typed": labelled("off", "on").replace("900,on", "900,\uff4f\uff4e."),
     "json lines": "\n".join(map(json.dumps, RECORDS)),
     "json array": json.dumps(RECORDS, indent=1),
 }

@@ -1,5 +1,6 @@
 """Built-in models, which fit themselves to the data's shape."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -17,22 +18,25 @@ def mlp(shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
-    """After LeNet, for images (C×H×W) or signals (C×T). Larger inputs get more stages."""
+    """After LeNet, for images (C×H×W) or signals (C×T)."""
     if len(shape) not in (2, 3):  # such as a table's rows, which have nothing to slide over
         return mlp(shape, outputs)
     channels, *sides = shape
     convolution, pool = (nn.Conv2d, nn.MaxPool2d) if len(sides) == 2 else (nn.Conv1d, nn.MaxPool1d)
+    is_photo = len(sides) == 2 and min(sides) > 32  # it takes more stages, and those need BatchNorm
     layers: list[nn.Module] = []
-    while len(layers) < 6 or min(sides) > 5:
-        width = min(16 * 2 ** (len(layers) // 3), 64)
-        kernel, padding = (5, 0) if min(sides) >= 12 else (3, 1)
+    for depth in itertools.count():
+        if depth >= 2 and min(sides) <= 5:
+            break
+        width = min(16 * 2**depth, 64)
+        kernel, padding = (5, 0) if min(sides) >= 12 and not is_photo else (3, 1)
+        layers.append(convolution(channels, width, kernel, padding=padding, bias=not is_photo))
         # Pooling first leaves the ReLU a quarter of the work, for the same result.
-        layers += [convolution(channels, width, kernel, padding=padding), pool(2, ceil_mode=True)]
-        layers.append(nn.ReLU())
+        layers += [pool(2, ceil_mode=True), *[nn.BatchNorm2d(width)] * is_photo, nn.ReLU()]
         channels, sides = width, [(side + 2 * padding - kernel + 2) // 2 for side in sides]
     hidden = 128
     head = nn.Linear(channels * math.prod(sides), hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    model = _he(*layers, nn.Flatten(), *head)
+    model = (nn.Sequential if is_photo else _he)(*layers, nn.Flatten(), *head)
     if len(sides) == 2:  # CPU kernels are faster in this order
         model.to(memory_format=torch.channels_last)
     return model

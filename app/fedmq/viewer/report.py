@@ -24,7 +24,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> tuple[Path
         extras.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make {extras}: {error.strerror}. Choose another --out.") from None
-    views = [
+    views: list[dict[str, Any]] = [
         run.view() | {"name": name, "settings": run.settings, "versions": run.versions}
         for name, run in runs.items()
     ]
