@@ -1,5 +1,6 @@
 """A hard budget: who gets a place in a round, and how much room parcels may use."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from fedmq_shared.errors import InputError
@@ -17,6 +18,13 @@ def check_budget(settings: Settings, clients: int) -> None:
             f"A budget of {settings.budget} bytes cannot carry the control messages of "
             f"{clients} clients. The least that would do is --budget {least}."
         )
+
+
+def most_clients(settings: Settings) -> float:
+    """That a hard budget can carry the control messages of."""
+    if settings.hard_budget and settings.budget:
+        return (settings.budget - LEAST_ROOM) // CONTROL_BYTES
+    return math.inf
 
 
 def parcel_allowance(budget: int, clients: int) -> int:

@@ -22,6 +22,7 @@ from fedmq_shared.machine import (
     Announce,
     Connected,
     Delivered,
+    Disconnected,
     Event,
     Garbled,
     Meter,
@@ -48,7 +49,8 @@ log = logging.getLogger("fedmq")
 
 MOST_CLIENTS = 10_000
 MOST_IDLE_SECONDS = 30.0
-HOPELESS_FAILURES = 3  # for each client, with no update ever accepted
+MUSTER_SECONDS = 120.0  # after a power cut, devices boot at their own pace
+HOPELESS_FAILURES = 3  # of every client, with no update ever accepted
 
 
 class Aggregator:
@@ -60,10 +62,11 @@ class Aggregator:
         self.roster = Roster()
         self._round: OpenRound | None = None
         self._epoch = 0
+        self._connected = False
+        self._muster_until = -math.inf
         self._start_by = math.inf
         self._last_close = (0.0, 0, 0)  # the time, and the meter's bytes sent and received
         self._empty_rounds = 0
-        self._failures = 0
         self._granted = 0  # the meter's freight once all who were admitted are done
         self._announcement_size = 0
         self._last_model: Model | None = None
@@ -73,6 +76,9 @@ class Aggregator:
         match event:
             case Connected():
                 self._connect(now)
+            case Disconnected():  # no round may close unheard and unannounced
+                self._connected, self.wake_at = False, math.inf
+                self.roster.online.clear()
             case Received(client, Hello() as hello):
                 self._greet(client, hello, now)
             case Received(client, message, size) if client in self.roster.members:
@@ -82,17 +88,18 @@ class Aggregator:
                 member.expected_bytes = max(0, member.expected_bytes - size)
             case Garbled(client, reason):
                 self._garbled(client, reason)
-        if self._epoch and not self.done:
+        if self._connected and not self.done:
             self._advance(now)
         actions, self._actions = self._actions, []
         return actions
 
     def _connect(self, now: float) -> None:
-        self._epoch = self.run.store.next_epoch()
+        self._epoch, self._connected = self.run.store.next_epoch(), True
         if self._round or self.run.finished or not self.run.books.begun:
             self._announce(now)
         else:  # resumed: clients that are still at work report at once
             self._begin(now)
+            self._muster_until = now + min(MUSTER_SECONDS, self.run.settings.deadline)
         if self._round:  # any of them may have gone unseen, and the rest will say Hello again
             self._round.call_roll(now + self.run.settings.decision_window, self.run.books.accounts)
             self.roster.online.clear()
@@ -105,8 +112,9 @@ class Aggregator:
             log.warning("Turned %s away: its model is not the federation's.", client)
             self._actions.append(Send(client, Mismatch(run.model.layout.pack())))
             return
-        if client not in run.books.accounts and len(run.books.accounts) >= MOST_CLIENTS:
-            log.warning("Turned %s away: a run takes at most %d clients.", client, MOST_CLIENTS)
+        most = min(MOST_CLIENTS, admission.most_clients(run.settings) if round_ else math.inf)
+        if client not in run.books.accounts and len(run.books.accounts) >= most:
+            log.warning("Turned %s away: this run has room for %d clients.", client, most)
             return
         if client not in self.roster.online:  # it got the retained announcement uncounted
             self.meter.sent += self._announcement_size
@@ -168,10 +176,10 @@ class Aggregator:
             case Join() if 0 < message.round <= round_.number:
                 self._join(client, member, message, round_)
             case Update() if message.run == self.run.id and 0 < message.round <= round_.number:
-                if self._is_new(client, message.round, round_):
+                if self._is_new(client, message.round, round_) and member.working_on:
                     self.run.books.accounts[client].upload_bytes = size
                     self._take(intake.take_in(client, message, self.run, round_), round_)
-            case Failure() if message.round == member.working_on:
+            case Failure() if 0 < message.round == member.working_on:
                 self._fail(client, member, message, round_)
 
     def _is_new(self, client: str, joined: int, round_: OpenRound) -> bool:
@@ -251,9 +259,9 @@ class Aggregator:
         member.release()
         round_.stop_waiting_for(client)
         round_.failures[client] = failure.cause
-        self._failures += 1
-        hopeless = self._failures >= HOPELESS_FAILURES * len(self.roster.members)
-        if hopeless and not self.run.model.version:
+        member.failures += 1
+        failures = (each.failures for each in self.roster.members.values())
+        if not self.run.model.version and min(failures) >= HOPELESS_FAILURES:
             raise FedmqError(f"No client can train. {client} reports {failure.cause!r}.")
 
     # Rounds.
@@ -265,11 +273,16 @@ class Aggregator:
             if not enough and now < self._start_by:
                 return
             self._begin(now)
+        if now < self._muster_until and len(self.roster.online) < (self.run.settings.clients or 0):
+            self.wake_at = self._muster_until
+            return
+        self._muster_until = -math.inf
         if self._round and self._should_close(self._round, now):
             self._close(self._round, now)
         self.wake_at = self._round.next_look(now) if self._round else math.inf
 
     def _begin(self, now: float) -> None:
+        admission.check_budget(self.run.settings, len(self.roster.members))
         self.run.begin()
         self._last_close = (now, 0, 0)
         self._open(now)
@@ -325,6 +338,7 @@ class Aggregator:
         self._empty_rounds = 0 if closed.entries or meter.starved else self._empty_rounds + 1
         self._round = None
         if self.run.finished:
+            meter.ceiling = math.inf  # the final model is no part of any round
             self._announce(now)
         else:
             self._open(now)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,29 @@ def weighted_sum(updates: Sequence[Contribution], weights: Sequence[float], size
     for update, weight in zip(updates, weights, strict=True):
         update.delta.add_to(total, weight)
     return total
+
+
+def drift(update: Contribution, known: Tensors) -> float:
+    """How far its buffers are from the model's."""
+    gaps = (np.subtract(v, known[k], dtype=float) for k, v in update.extras.items() if _is_real(v))
+    return math.hypot(*map(float, map(np.linalg.norm, gaps)))
+
+
+def within_reach(update: Contribution, known: Tensors, reach: float) -> Contribution:
+    """With its buffers drawn back towards the model's, until they drift no further than this."""
+    if (distance := drift(update, known)) <= reach:
+        return update
+    kept = reach / distance
+    drawn = {
+        name: np.asarray(kept * values.astype(float) + (1 - kept) * known[name], values.dtype)
+        for name, values in update.extras.items()
+        if _is_real(values)
+    }
+    return replace(update, extras=update.extras | drawn)
+
+
+def _is_real(values: Array) -> bool:
+    return values.dtype.kind == "f"
 
 
 def mean_extras(updates: Sequence[Contribution], weights: Sequence[float]) -> Tensors:

@@ -39,6 +39,10 @@ class Checkpoints:
         self._step_bytes = 0
         folder.mkdir(exist_ok=True)
 
+    def has_progress(self) -> bool:
+        """Whether any file, listed or not, is past version 0."""
+        return any(_version(path.name) for path in self._folder.glob("[0-9]*-*.safetensors"))
+
     def write_step(self, model: GlobalModel, step: Step) -> None:
         self._step_bytes += self._write(_name("step", model.version), _arrays_of(step))
         checkpoint_bytes = 4 * model.layout.dense_bytes

@@ -65,10 +65,13 @@ class Database:
                 "free some space or mend the folder, then run the same command again."
             ) from None
         except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{self.path} is damaged: {error}. Restore it from a copy, or go on in another "
-                f"--out from its last model: --weights {self.path.parent / 'model.safetensors'}."
-            ) from None
+            raise self.damaged(error) from None
+
+    def damaged(self, cause: object) -> InputError:
+        return InputError(
+            f"{self.path} is damaged: {cause}. Restore it from a copy, or go on in another "
+            f"--out from its last model: --weights {self.path.parent / 'model.safetensors'}."
+        )
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

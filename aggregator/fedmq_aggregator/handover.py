@@ -15,8 +15,8 @@ class Handover(Around):
     def __init__(self, inner: Role, run: Run) -> None:
         super().__init__(inner)
         self._run = run
-        self._owed: set[str] = set()
-        self._away: set[str] = set()
+        self._owed: set[str] = set(run.store.database.fact("owed") or ())
+        self._away = set() if run.finished else self._owed.copy()  # until they say Hello
         self._final: Final | None = None
         self._notice: Announce | None = None
         self._closes_at = math.inf
@@ -48,7 +48,15 @@ class Handover(Around):
         if self._notice and (not self._owed or now >= self.wake_at):
             actions.append(self._notice)
             self._notice = None
+            self._owe(set())
         return actions
+
+    def _owe(self, clients: set[str]) -> None:
+        """On disk, so that a restart during the handover sends nobody home without the model."""
+        if clients != self._owed:
+            self._owed, database = clients, self._run.store.database
+            with database.transaction():
+                database.set_fact("owed", sorted(clients))
 
     def _receive(self, event: Received, now: float) -> list[Action]:
         client = event.sender
@@ -59,11 +67,11 @@ class Handover(Around):
                 self._away.add(client)
                 self._last_left_at = now
             case Collect(run) if run == self._run.id:
-                self._owed.add(client)
+                self._owe(self._owed | {client})
                 self._away.discard(client)
                 return [self._hand_to(client)] if self._notice else []
             case Appraisal(accuracy, _) if self._notice and client in self._owed:
-                self._owed.remove(client)
+                self._owe(self._owed - {client})
                 database = self._run.store.database
                 with database.transaction():
                     known = database.fact("local_accuracy") or {}

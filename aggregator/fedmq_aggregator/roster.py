@@ -11,6 +11,7 @@ class Member:
     working_on: int = 0  # the round that it joined and has not reported on
     fetching: bool = False  # its model is on its way
     expected_bytes: int = 0  # what its download and upload should still take
+    failures: int = 0
 
     def release(self) -> None:
         self.working_on, self.fetching, self.expected_bytes = 0, False, 0

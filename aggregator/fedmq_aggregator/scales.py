@@ -10,10 +10,17 @@ from fedmq_shared.messages import Telemetry
 MEMORY = 0.9
 GAIN_MEMORY = 0.98  # long, since late gains are mostly noise that should not be magnified
 MOST_GAIN = 4.0
+MOST_NORMS = 4.0  # a longer update is scaled down to this many usual ones
+MOST_COSTS = 100.0
 
 
 def _blend(old: float, new: float, memory: float = MEMORY) -> float:
     return memory * old + (1 - memory) * new if old else new
+
+
+def _capped_blend(old: float, new: float, most: float) -> float:
+    """An update that is alone in its round is its own median, so it may count only so much."""
+    return _blend(old, min(new, most * old) if old else new)
 
 
 def cpu_seconds(telemetry: Telemetry) -> float:
@@ -28,6 +35,7 @@ class Scales:
     transfer_seconds: float = 0.0
     cpu_seconds: float = 0.0
     norm: float = 0.0
+    drift: float = 0.0  # of the buffers
 
     def observe_gains(self, gains: Sequence[float]) -> None:
         if gains:
@@ -36,13 +44,17 @@ class Scales:
     def observe_costs(self, reports: Sequence[Telemetry]) -> None:
         if reports:
             transfer = statistics.median_low(report.transfer_seconds for report in reports)
-            self.transfer_seconds = _blend(self.transfer_seconds, transfer)
+            self.transfer_seconds = _capped_blend(self.transfer_seconds, transfer, MOST_COSTS)
             compute = statistics.median_low(map(cpu_seconds, reports))
-            self.cpu_seconds = _blend(self.cpu_seconds, compute)
+            self.cpu_seconds = _capped_blend(self.cpu_seconds, compute, MOST_COSTS)
 
     def observe_norms(self, norms: Sequence[float]) -> None:
         if moving := [norm for norm in norms if norm]:
-            self.norm = _blend(self.norm, statistics.median_low(moving))
+            self.norm = _capped_blend(self.norm, statistics.median_low(moving), MOST_NORMS)
+
+    def observe_drifts(self, drifts: Sequence[float]) -> None:
+        if moving := [drift for drift in drifts if drift]:
+            self.drift = _capped_blend(self.drift, statistics.median_low(moving), MOST_NORMS)
 
     def relative_gain(self, gain: float) -> float:
         return max(-MOST_GAIN, min(gain / self.gain, MOST_GAIN)) if self.gain else 0.0

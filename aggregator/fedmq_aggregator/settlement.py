@@ -16,7 +16,7 @@ from fedmq_aggregator.evidence import Examiner
 from fedmq_aggregator.features import FeatureBoard
 from fedmq_aggregator.global_model import GlobalModel, Step
 from fedmq_aggregator.ledger import Entry
-from fedmq_aggregator.scales import cpu_seconds, raw_costs
+from fedmq_aggregator.scales import MOST_NORMS, cpu_seconds, raw_costs
 from fedmq_aggregator.screening import Screen
 from fedmq_aggregator.valuation import VALUATIONS, Move
 from fedmq_shared import payoff
@@ -28,8 +28,6 @@ from fedmq_shared.tensors import Tensors
 
 if TYPE_CHECKING:
     from fedmq_aggregator.judge import Judge
-
-MOST_NORMS = 4.0  # a longer update is scaled down to this many usual ones
 
 
 @dataclass
@@ -61,6 +59,7 @@ class Settler:
         scales = self._books.scales
         sound = [arrival.contribution for arrival in arrivals if arrival.contribution]
         scales.observe_norms([update.norm for update in sound])
+        scales.observe_drifts([averaging.drift(u, self._model.master.extras) for u in sound])
         scales.observe_costs([arrival.telemetry for arrival in arrivals if arrival.telemetry])
         objections: dict[str, str] = {}
         if sound and self._screen and settings.screening:
@@ -88,10 +87,12 @@ class Settler:
             for u in updates
         ]
         shares = averaging.shares(examples, [update.staleness for update in updates])
+        master = self._model.master
         if settings.screening:
             excesses = (max(1.0, update.norm / (MOST_NORMS * usual)) for update in updates)
             shares = [share / excess for share, excess in zip(shares, excesses, strict=True)]
-        master = self._model.master
+            reach = MOST_NORMS * self._books.scales.drift
+            updates = [averaging.within_reach(u, master.extras, reach) for u in updates]
         extras = master.extras | averaging.mean_extras(updates, shares)
         return Move(Weights(master.vector, extras), updates, shares)
 
@@ -144,6 +145,7 @@ class Settler:
         account = self._books.accounts[arrival.client]
         account.settled = max(account.settled, arrival.joined)
         account.paid += entry.pay
+        account.rate_when_joined = 1.0  # the bonus for joining seldom takes a Join on record
         if arrival.telemetry:
             account.compute_seconds += cpu_seconds(arrival.telemetry)
         if arrival.verdict == "accepted":

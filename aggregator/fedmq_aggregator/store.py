@@ -35,6 +35,8 @@ class Store:
         """The run's id and books. A run that is already here is restored into `model`."""
         run = self.database.fact("run")
         books = self.database.books()
+        if run is None and self._checkpoints.has_progress():
+            raise self.database.damaged("it is empty, but the folder has checkpoints")
         if run is None:
             run = {"id": fresh_id.hex(), "identity": identity, "layout": model.layout.pack().hex()}
             run["origin"] = model.origin.hex()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fedmq_aggregator.database import Database
 from fedmq_shared.files import replacing
@@ -17,6 +18,7 @@ def write_summary(
     *,
     test_accuracy: float | None,
     test_balanced_accuracy: float | None,
+    metric: str,
     model_bytes: int,
     kinds: Mapping[str, str],
 ) -> None:
@@ -36,6 +38,7 @@ def write_summary(
         "format": FORMAT,
         "test_accuracy": test_accuracy,
         "test_balanced_accuracy": test_balanced_accuracy,
+        "metric": metric,
         "model_bytes": model_bytes,
         "bytes_up": books.bytes_up,
         "bytes_down": books.bytes_down,
@@ -51,16 +54,13 @@ def write_summary(
         file.write(b"]}\n")
 
 
-def read_test_accuracy(folder: Path) -> float | None:
-    """From the first line alone, since the rounds that follow may be many megabytes."""
+def read_head(folder: Path) -> dict[str, Any]:
+    """All but the rounds, which may be many megabytes. Empty if there is no summary yet."""
     try:
         with (folder / FILE).open() as file:
-            accuracy: float | None = json.loads(file.readline().rstrip(",\n") + "}")[
-                "test_accuracy"
-            ]
-    except (OSError, ValueError, KeyError):
-        return None
-    return accuracy
+            return dict(json.loads(file.readline().rstrip(",\n") + "}"))
+    except (OSError, ValueError):
+        return {}
 
 
 def by_number(name: str) -> tuple[str, int, str]:

@@ -34,7 +34,7 @@ from fedmq_shared.examples import Examples
 from fedmq_shared.files import sole_use_of
 from fedmq_shared.network import Network
 from fedmq_shared.schema import Schema
-from fedmq_shared.scoring import Score
+from fedmq_shared.scoring import Score, metric_of
 from fedmq_shared.settings import Settings
 from fedmq_shared.task import Task
 from fedmq_shared.topics import AGGREGATOR, Address, Topics
@@ -105,6 +105,7 @@ class AggregatorSide:
             chunk_size=settings.chunk_size,
             parcel_limit=layout.parcel_limit,
         )
+        self.metric = metric_of(brief.task, sample)
         self._test_score: Score | None = None
         self._summarising, self._testing, self._saving = _Pacer(1), _Pacer(1), _Pacer(60)
         tuning = TuningWatcher(self.run)
@@ -121,7 +122,7 @@ class AggregatorSide:
         return Result(self._network.module.eval(), results)
 
     def _after_round(self, closed: ClosedRound) -> None:
-        progress.show_round(closed.row, self.run.settings.rounds)
+        progress.show_round(closed.row, self.run.settings.rounds, self.metric)
         if self._testing.due():
             self._test()
         if self._summarising.due():
@@ -143,6 +144,7 @@ class AggregatorSide:
                 self.run.store.database,
                 test_accuracy=self._test_score.accuracy if self._test_score else None,
                 test_balanced_accuracy=self._test_score.balanced if self._test_score else None,
+                metric=self.metric,
                 model_bytes=self.run.model.layout.dense_bytes,
                 kinds=self._brief.kinds,
             )
@@ -167,6 +169,7 @@ def open_aggregator(brief: Brief, settings: Settings, fresh_id: bytes) -> Iterat
         folder = settings.out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(sole_use_of(folder))
         store = stack.enter_context(Store(folder, durable=settings.out is not None))
+        stack.enter_context(store.database.explained())
         side = AggregatorSide(brief, settings, store, fresh_id)
         save_description(folder, settings, brief.schema)
         with store.database.transaction():

@@ -66,6 +66,9 @@ def _surveyed(own: Schema | None, settings: Settings) -> Schema:
         schema = schema.model_copy(
             update={"classes": schemas.in_order([*schema.classes, *settings.classes])}
         )
+    elif any(part.classes for part in parts.values()):
+        measurer = next(name for name, part in parts.items() if not part.classes)
+        log.warning("This is a regression, since the labels of %s are measurements.", measurer)
     for name, part in parts.items():
         used = schema.places_in(part.columns)
         if unused := [column for at, column in enumerate(part.columns) if at not in used]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from fedmq_shared.files import replacing
 
@@ -16,16 +16,16 @@ Rounds = Sequence[Mapping[str, Any]]
 _WEIGHTS = {"alpha": "α", "beta": "β", "gamma": "γ", "base_bonus": "bonus"}
 
 
-def accuracy_figure(variants: Mapping[str, Sequence[Rounds]]) -> Figure:
+def accuracy_figure(variants: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
     """Against rounds, bytes and time: the mean over each variant's runs, and their range."""
     sheet, grid = _figure(1, 3)
     for runs in variants.values():
         series = {
-            key: np.array([[row[key] for row in rounds] for rounds in runs], float)
+            key: np.array([[row[key] for row in run["rounds"]] for run in runs], float)
             for key in ("round", "bytes", "seconds", "accuracy")
         }
         series["bytes"] = series["bytes"].cumsum(axis=1)
-        accuracy = 100 * series["accuracy"]
+        accuracy, metric = series["accuracy"], runs[0].get("metric", "accuracy")
         for axes, key in zip(grid[0], ("round", "bytes", "seconds"), strict=True):
             along = series[key].mean(axis=0)
             axes.plot(along, accuracy.mean(axis=0))
@@ -33,7 +33,9 @@ def accuracy_figure(variants: Mapping[str, Sequence[Rounds]]) -> Figure:
             axes.set_xlabel(key)
     if np.isfinite(accuracy).any():
         grid[0, 1].set_xscale("log")
-    grid[0, 0].set_ylabel("validation accuracy, %")
+    for axes in grid[0] if metric == "accuracy" else ():
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+    grid[0, 0].set_ylabel(f"validation {metric}")
     grid[0, 0].legend(grid[0, 0].lines, map(_plain, variants), frameon=False)
     return sheet
 

@@ -4,9 +4,9 @@ import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fedmq import charts
 from fedmq.federation import Federation
@@ -30,10 +30,20 @@ class Variant(Group):
     settings: dict[str, Any] = Field(default_factory=dict)
 
 
+def named_apart(things: list[Any]) -> list[Any]:
+    names = [thing.name for thing in things]
+    if twice := {name for name in names if names.count(name) > 1}:
+        raise InputError(f"More than one table is named {min(twice)!r}. Rename one.")
+    return things
+
+
+Variants = Annotated[list[Variant], Field(min_length=1), AfterValidator(named_apart)]
+
+
 class Comparison(Group):
     seeds: list[int] = Field([0, 1, 2], min_length=1)
     settings: dict[str, Any] = Field(default_factory=dict)
-    variants: list[Variant] = Field(min_length=1)
+    variants: Variants
 
 
 def load_comparison(file: Path) -> Comparison:
@@ -115,6 +125,5 @@ def write_results(results: Results, folder: Path) -> str:
     text = table(results)
     with replacing(folder / "table.md") as file:
         file.write(text.encode())
-    curves = {name: [run["rounds"] for run in runs] for name, runs in results.items()}
-    charts.save(charts.accuracy_figure(curves), folder / "accuracy.png")
+    charts.save(charts.accuracy_figure(results), folder / "accuracy.png")
     return text

@@ -23,7 +23,7 @@ from fedmq_shared.config import read_toml, resolve
 from fedmq_shared.errors import InputError
 from fedmq_shared.examples import ArrayExamples
 from fedmq_shared.files import replacing
-from fedmq_shared.network import Network
+from fedmq_shared.network import Network, main_output
 from fedmq_shared.schema import Schema
 from fedmq_shared.scoring import in_batches
 from fedmq_shared.task import Task
@@ -42,7 +42,7 @@ class Deployed(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         scaled = (inputs - self.get_buffer("mean")) / self.get_buffer("spread")
-        outputs: Tensor = self.model(scaled.masked_fill(scaled.isnan(), 0))
+        outputs = main_output(self.model(scaled.masked_fill(scaled.isnan(), 0)))
         if self.schema.classes:
             return outputs[:, : len(self.schema.classes)]
         return outputs.reshape(-1, 1) * (self.schema.label_spread or 1.0) + self.schema.label_mean
@@ -73,6 +73,8 @@ def load_deployed(folder: Path, model: str | None) -> Deployed:
 
 
 def export(deployed: Deployed, file: Path, *, onnx: bool) -> None:
+    if file.is_dir() or not file.parent.is_dir():
+        raise InputError(f"Cannot write {file}. Give --out a file in a folder that exists.")
     facts = {"fedmq": deployed.schema.model_dump_json()}
     if onnx:
         content = _as_onnx(deployed, facts)
@@ -87,7 +89,7 @@ def _as_onnx(deployed: Deployed, facts: dict[str, str]) -> bytes:
     try:
         import onnxscript  # noqa: F401
     except ImportError:
-        raise InputError("ONNX export needs an extra: pip install 'fedmq[onnx]'.") from None
+        raise InputError("ONNX export needs the onnx extra: pip install '.[onnx]'.") from None
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
@@ -140,10 +142,12 @@ def _unlabelled(file: Path, schema: Schema, reading: Any) -> tuple[Records, str,
         return records, "line", lines.tolist()
     if len(schema.shape) != 3:
         raise InputError(f"This model takes arrays of shape {schema.shape}. Give it an .npz file.")
-    from fedmq.data.images import image_files, read_images
+    from fedmq.data.images import image_files, pixels
 
     files = image_files(file)
-    records = read_images(file, files, (schema.shape[2], schema.shape[1]))
+    records = Records(
+        str(file), "images", pixels(file, files, (schema.shape[2], schema.shape[1])), None
+    )
     if schema.shape[0] == 1:
         records = replace(records, values=records.values.mean(1, np.float32, keepdims=True))
     return records, "file", list(map(str, files))

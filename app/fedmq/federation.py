@@ -15,6 +15,7 @@ from fedmq.simulator.simulation import Member, Simulation, open_simulation
 from fedmq_shared.errors import InputError
 from fedmq_shared.examples import Examples
 from fedmq_shared.settings import Settings
+from fedmq_shared.wire import digest_of
 
 
 def named_brief(split: Split, settings: Settings) -> Brief:
@@ -36,6 +37,8 @@ class Federation:
     @classmethod
     def of(cls, brief: Brief, shares: Sequence[Examples], settings: Settings) -> "Federation":
         settings = settings.model_copy(update={"clients": len(shares)})
+        dealt = digest_of(*(share.fingerprint().encode() for share in shares)).hex()
+        brief = replace(brief, identity={**brief.identity, "the clients' data": dealt})
         return cls(settings, brief, shares, cast(settings, len(shares)))
 
     @classmethod
@@ -44,6 +47,7 @@ class Federation:
         if settings.dataset == "none":
             raise InputError("Only `fedmq aggregator` can do without data. Name a --dataset.")
         split = Split(settings)
+        settings = split.settings
         names, brief = split.client_names(), named_brief(split, settings)
         dealt = {"clients": len(names), "partition": settings.partition}
         brief = replace(brief, identity={**brief.identity, **dealt, "samples": settings.samples})

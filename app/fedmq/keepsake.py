@@ -20,19 +20,19 @@ log = logging.getLogger("fedmq.client")
 STRETCHES = 5
 
 
-def hold_out(data: Examples, share: float) -> tuple[Examples, Examples | None]:
-    """The ends of a few long stretches, so that little of it has a neighbour in training."""
-    if not share:
-        return data, None
+def hold_out(data: Examples, share: float, overlap: int = 0) -> tuple[Examples, Examples | None]:
+    """The ends of a few long stretches. The `overlap` examples either side of one are left out."""
     held = np.arange(len(data)) * STRETCHES % len(data) >= (1 - share) * len(data)
-    if held.all() or not held.any():
+    near = np.convolve(held, np.ones(2 * overlap + 1))[overlap : overlap + len(data)] > 0
+    if near.all() or not held.any():
         return data, None
-    return data.subset(np.flatnonzero(~held)), data.subset(np.flatnonzero(held))
+    return data.subset(np.flatnonzero(~near)), data.subset(np.flatnonzero(held))
 
 
 class Keepsake:
     def __init__(self, task: Task, data: Examples, settings: Settings, folder: Path | None) -> None:
-        self.training, self._held_out = hold_out(data, settings.holdout)
+        overlap = ((settings.window or 1) - 1) // settings.window_stride
+        self.training, self._held_out = hold_out(data, settings.holdout, overlap)
         self.wanted = settings.final_model or bool(settings.holdout)
         self.model: nn.Module | None = None
         self._task = task

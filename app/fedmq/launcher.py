@@ -28,6 +28,7 @@ log = logging.getLogger("fedmq")
 
 _FAREWELL_SECONDS = 10.0
 _KILLED = {128 + signal.SIGTERM, 128 + 9}
+_INTERRUPTED = "Aborted!"  # what a client says when a signal has made it stop cleanly
 
 
 class ClientProcesses:
@@ -93,11 +94,11 @@ class ClientProcesses:
         if self._stopping or status == 0:
             return
         child.release()
-        if status in _KILLED:
+        last_words = child.output().strip().rpartition("\n")[2]
+        if status in _KILLED or last_words == _INTERRUPTED:
             log.warning("%s was killed; starting it again.", self._parts[index].name)
             self.start(index, broker)
         else:
-            last_words = child.output().strip().rpartition("\n")[2]
             self._fail(
                 FedmqError(f"{self._parts[index].name} stopped: {last_words} See {child.log}.")
             )
@@ -121,8 +122,11 @@ def open_launch(federation: Federation) -> Iterator[Launch]:
         raise InputError("Credentials name one device. Use `fedmq aggregator` and `fedmq client`.")
     with ExitStack() as stack:
         side = stack.enter_context(open_live(federation.brief, federation.settings))
-        broker = federation.settings.broker or str(stack.enter_context(LocalBroker()).endpoint)
-        launch = Launch(side, federation.parts, broker)
+        url = federation.settings.broker
+        own = None if url else stack.enter_context(LocalBroker())
+        launch = Launch(side, federation.parts, str(own.endpoint if own else url))
+        if own:
+            own.keep_running(launch.driver.fail)
         stack.enter_context(launch.clients)
         yield launch
 

@@ -33,15 +33,16 @@ def show_start(run: Run) -> None:
         log.info("Resuming %s after round %d.", run.store.folder, closed)
 
 
-def show_round(row: Mapping[str, Any], rounds: int) -> None:
+def show_round(row: Mapping[str, Any], rounds: int, metric: str) -> None:
     joined = [name.removeprefix("client-") for name in row["joined"]]
     names = " ".join(joined[:_MOST_NAMES]) + (" …" if len(joined) > _MOST_NAMES else "")
     log.info(
-        "round %*d/%d  accuracy %6s  %9s  α %.2f β %.2f γ %.2f  joined %d of %d%s",
+        "round %*d/%d  %s %6s  %9s  α %.2f β %.2f γ %.2f  joined %d of %d%s",
         len(str(rounds)),
         row["round"],
         rounds,
-        _percent(row["accuracy"]),
+        metric,
+        _shown(row["accuracy"], metric),
         format_size(row["bytes"]),
         row["alpha"],
         row["beta"],
@@ -55,15 +56,17 @@ def show_round(row: Mapping[str, Any], rounds: int) -> None:
 
 def show_end(summary: Mapping[str, Any], folder: object) -> None:
     plain, balanced = summary["test_accuracy"], summary["test_balanced_accuracy"]
+    metric = summary["metric"]
     if balanced is not None and abs(plain - balanced) >= 0.001:
-        log.info("Balanced test accuracy, with every class counting alike: %s.", _percent(balanced))
+        log.info("Balanced test accuracy, with every class counting alike: %.1f%%.", 100 * balanced)
     local = {c["name"]: c["local_accuracy"] for c in summary["clients"]}
     if scored := {name: score for name, score in local.items() if score is not None}:
         worst = min(scored, key=scored.__getitem__)
-        log.info("Worst served: %s, at %s on its own data.", worst, _percent(scored[worst]))
+        log.info("Worst served: %s, at %s on its own data.", worst, _shown(scored[worst], metric))
     log.info(
-        "Test accuracy %s after %d rounds, %s and %.1f s. Results are in %s.",
-        _percent(summary["test_accuracy"]),
+        "Test %s %s after %d rounds, %s and %.1f s. Results are in %s.",
+        metric,
+        _shown(plain, metric),
         len(summary["rounds"]),
         format_size(summary["bytes_up"] + summary["bytes_down"]),
         summary["seconds"],
@@ -71,5 +74,5 @@ def show_end(summary: Mapping[str, Any], folder: object) -> None:
     )
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+def _shown(score: float | None, metric: str) -> str:
+    return "-" if score is None else format(score, ".1%" if metric == "accuracy" else ".3f")

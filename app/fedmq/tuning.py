@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedmq.saved_model import SETTINGS_FILE
 from fedmq_aggregator.admission import check_budget
 from fedmq_aggregator.database import Database
 from fedmq_aggregator.run import Run
@@ -33,7 +34,7 @@ def request(folder: Path, changes: Mapping[str, Any]) -> None:
         clients = len(database.books().accounts)
     file = folder / FILE
     changes = (read_toml(file) if file.exists() else {}) | dict(changes)
-    retuned(resolve({}, folder / "settings.toml"), changes, clients)
+    retuned(resolve({}, folder / SETTINGS_FILE), changes, clients)
     write_toml(file, changes)
 
 

@@ -20,7 +20,7 @@ from fedmq_broker.endpoint import Endpoint
 from fedmq_broker.node import Packet
 from fedmq_broker.session import LOGIN_REFUSALS, Session
 from fedmq_shared.errors import FedmqError, InputError
-from fedmq_shared.machine import Event
+from fedmq_shared.machine import Disconnected, Event
 from fedmq_shared.topics import AGGREGATOR, Address
 
 log = logging.getLogger("fedmq")
@@ -137,7 +137,9 @@ class Link:
                 if self._connect_once():
                     delay = FIRST_DELAY
             except ssl.SSLCertVerificationError as error:
-                return self.post(certificate_error(self._endpoint, error))
+                if not self._ever_connected:
+                    return self.post(certificate_error(self._endpoint, error))
+                self._complain(str(certificate_error(self._endpoint, error)))  # a captive portal?
             except OSError as error:
                 self._complain(f"Waiting for the broker at {self._endpoint}: {error}.")
             except FedmqError as error:
@@ -166,7 +168,7 @@ class Link:
             with self._using:
                 self._session = None
                 session.close()
-            self._ring()
+            self.post(Disconnected())
         if not self._closing.is_set():
             self._explain_end(session)
         return session.accepted

@@ -6,8 +6,9 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -64,14 +65,36 @@ class LocalBroker:
         self._config = config
         self._folder = tempfile.TemporaryDirectory(prefix="fedmq-broker-")
         self.child: Child
+        self._left = False
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         self.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._left = True
         self.child.stop()
         self._folder.cleanup()
+
+    def keep_running(self, fail: Callable[[FedmqError], None]) -> None:
+        """From now on, start it again whenever it dies."""
+
+        def watch() -> None:
+            while True:
+                self.child.wait()
+                with self._lock:
+                    if self._left:
+                        return None
+                    log.warning("The local broker stopped; starting it again.")
+                    self.child.release()
+                    try:
+                        self.start()
+                    except FedmqError as error:
+                        return fail(error)
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def start(self) -> None:
         folder = Path(self._folder.name)

@@ -20,6 +20,8 @@ def mosquitto_config(folder: Path, listener: str, user: str, *, passwords: bool)
         "allow_anonymous false",
         f"acl_file {folder / 'acl'}",
         f"max_packet_size {MOST_PACKET}",
+        "persistence true",  # so that a device that was away still learns that its run ended
+        f"persistence_location {folder}/",
         *SPEED,
         f"listener {listener}",
         "use_username_as_clientid true",  # or anyone could evict the aggregator by its id

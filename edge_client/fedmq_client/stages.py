@@ -61,8 +61,13 @@ def find_stages(model: nn.Module, forward: Callable[[], object]) -> list[Stage]:
         elif ends and end[0].channels == ends[-1][0].channels:
             ends[-1] = end
 
-    leaves = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
-    _watching(model, [leaf for leaf in leaves if not list(leaf.children())], watch, forward)
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, _CONVOLUTIONS) or not list(layer.children())
+        if not isinstance(layer, torch.jit.ScriptModule) and "parametrizations" not in name
+    ]
+    _watching(model, layers, watch, forward)
     return list({size: stage for stage, size in ends}.values())
 
 

@@ -18,7 +18,7 @@ from fedmq_client.stages import NO_STAGES, stages_of
 from fedmq_shared.examples import Examples
 from fedmq_shared.layout import Weights
 from fedmq_shared.messages import Recipe
-from fedmq_shared.network import Network
+from fedmq_shared.network import Network, main_output
 from fedmq_shared.task import Task
 from fedmq_shared.tensors import Array
 
@@ -40,7 +40,7 @@ class Trainer:
     def outputs(self) -> int:
         """How many classes the model tells apart."""
         self._network.module.eval()
-        return self._network.outputs(self._data.inputs(np.zeros(1, int))).numel()
+        return main_output(self._network.outputs(self._data.inputs(np.zeros(2, int))))[0].numel()
 
     def initial_weights(self, seed: int) -> Weights:
         return Network(self._task, seed, "cpu", self._data).read()

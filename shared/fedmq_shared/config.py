@@ -31,8 +31,6 @@ def resolve(
             values[key] = None
     if isinstance(values.get("bad"), str):
         values["bad"] = [values["bad"]]
-    if values.get("group"):
-        values.setdefault("partition", "group")
     settings = checked(Settings, PRESETS.get(str(values.get("preset")), {}) | values, file)
     if settings.hard_budget and settings.budget is None:
         raise InputError("--hard-budget needs a budget to hold. Add one, such as --budget 200kB.")

@@ -72,16 +72,24 @@ class DatasetExamples(Examples):
 
     def __init__(self, dataset: Any, called: str) -> None:
         try:
-            pairs = (dataset[row] for row in range(len(dataset)))
-            labels = np.array([torch.as_tensor(label).numpy(force=True) for _, label in pairs])
-            if not len(labels):
-                raise InputError(f"{called} is empty. Give it at least one example.")
-            torch.as_tensor(dataset[0][0])
+            shapes, found = set(), []
+            for row in range(len(dataset)):
+                inputs, label = map(torch.as_tensor, dataset[row])
+                shapes.add(tuple(inputs.shape))
+                found.append(label.numpy(force=True))
+            labels = np.array(found)
         except (TypeError, ValueError, RuntimeError, KeyError, NotImplementedError) as error:
             raise InputError(
                 f"{called} must have a length and give (input, label) pairs of tensors or "
                 f"numbers, but reading it failed: {error}"
             ) from error
+        if not shapes:
+            raise InputError(f"{called} is empty. Give it at least one example.")
+        if len(shapes) > 1:
+            raise InputError(
+                f"{called} has inputs of shapes {min(shapes)} and {max(shapes)}. "
+                "Pad or resize them to one shape."
+            )
         super().__init__(labels)
         self._dataset = dataset
 

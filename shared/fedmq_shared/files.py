@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,7 +27,8 @@ def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterato
         if not new:
             draft.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # a failing SD card turns read-only
+            draft.unlink()
         raise FedmqError(
             f"Cannot write {path}: {error.strerror}. What was saved before is intact; "
             "free some space or mend the folder, then run the same command again."

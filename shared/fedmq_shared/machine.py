@@ -18,6 +18,11 @@ class Connected:
 
 
 @dataclass(frozen=True, slots=True)
+class Disconnected:
+    """Until the next `Connected`, nothing gets in or out."""
+
+
+@dataclass(frozen=True, slots=True)
 class Received:
     sender: str
     message: Message
@@ -53,7 +58,7 @@ class Tick:
     """Time has passed, or the meter has moved. Harmless when early."""
 
 
-Event = Connected | Received | Garbled | Delivered | Finished | Tick
+Event = Connected | Disconnected | Received | Garbled | Delivered | Finished | Tick
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ those give the federation's schema, with the scaling that the pooled rows would 
 """
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
@@ -21,6 +22,7 @@ MOST_CLASSES = 1000
 Kind = Literal["table", "images", "arrays"]
 _Number = Annotated[float, Field(ge=-1e30, le=1e30)]
 _Name = Annotated[str, Field(max_length=200)]
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]\d+)?")  # not 00e1, which is some device's id
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -36,11 +38,10 @@ def column_key(name: str) -> str:
 def class_key(name: str) -> str:
     """`1`, `1.0`, `yes` and `True` are one class; so are `Idle.` and ` idle`."""
     text = " ".join(_folded(name).split())
-    try:
-        number = float(text)
-    except ValueError:
+    if not _NUMBER.fullmatch(text):
         word = text.removesuffix(".")
         return _TRUTHS.get(word, word)
+    number = float(text)
     return str(int(number)) if number.is_integer() and abs(number) < 2**53 else text
 
 
@@ -61,7 +62,7 @@ class Schema(BaseModel):
 
     format: Literal[1] = 1
     kind: Kind
-    shape: tuple[Annotated[int, Field(ge=1, le=2**24)], ...] = Field(max_length=8)
+    shape: tuple[Annotated[int, Field(ge=1, le=2**24)], ...] = Field(min_length=1, max_length=8)
     """Of one input. A table's is (columns,), or (columns, window)."""
     columns: tuple[_Name, ...] = ()
     label: _Name = ""
@@ -76,7 +77,7 @@ class Schema(BaseModel):
 
     @model_validator(mode="after")
     def _lengths_fit(self) -> Self:
-        channels = self.shape[0] if self.shape else 1
+        channels = self.shape[0]
         fitting = {channels} if self.kind == "table" else {1, channels}
         if len(self.mean) != len(self.spread) or len(self.mean) not in fitting:
             raise ValueError("the scaling does not fit the shape")

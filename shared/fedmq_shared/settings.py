@@ -72,7 +72,7 @@ class Data(Group):
     validation: Path | None = about(None, "Validation data of its own, for a --dataset by path.")
     samples: Positive | None = about(None, "Cap on the training examples in all.")
     partition: Annotated[str, AfterValidator(specs.partition)] = about(
-        "dirichlet:0.5", "iid, dirichlet:A, shards:K, or group (the default with --group)."
+        "dirichlet:0.5", "iid, dirichlet:A, shards:K, or group (the default for devices' tables)."
     )
     test_groups: Names = about((), "Groups, as A,B, kept out of training and used as test data.")
     label: str | None = about(None, "A table's label column; unset, label, class or target.")
@@ -93,6 +93,10 @@ class Data(Group):
     )
     weights: Path | None = about(None, "A .safetensors file to start from.")
     trainable: Names = about((), "The layers to train, as A,B; unset, all. The rest are frozen.")
+
+    @property
+    def window_stride(self) -> int:
+        return self.stride or max(1, (self.window or 1) // 4)
 
 
 class Rounds(Group):

@@ -8,7 +8,9 @@ from fedmq import InputError
 from fedmq.data.paths import read_records
 from fedmq.data.records import Coded, Records
 from fedmq.data.split import Split
+from fedmq.keepsake import Keepsake
 from fedmq_shared.config import resolve
+from fedmq_shared.examples import ArrayExamples
 from fedmq_shared.schema import agreed
 
 RNG = np.random.default_rng(0)
@@ -104,3 +106,21 @@ def test_whole_labels_on_one_device_join_a_regression():
     measured = Records("m", "table", np.float32([[0], [1]]), np.array([2.0, 4.0]), ("x",))
     schema = agreed({"a": whole.described(), "b": measured.described()})
     assert whole.examples(schema).labels.tolist() == [-1, 1]
+
+
+def test_an_images_class_is_its_first_folder_under_the_split(tmp_path):
+    for name in ("Training/cat/day1/a", "Training/dog/day1/b", "Testing/dog/c", "Testing/loose"):
+        file = tmp_path / "pets" / f"{name}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(file)
+    records = read_records(tmp_path, resolve({}))
+    assert [records.labels.names[code] for code in records.labels.codes] == ["dog", "cat", "dog"]
+    assert records.for_testing.tolist() == [True, False, False]
+
+
+def test_held_out_windows_share_no_row_with_training():
+    windows = np.arange(0, 1000, 4)[:, None] + np.arange(16)
+    data, settings = ArrayExamples(windows, np.arange(250) % 2), {"window": 16, "holdout": 0.2}
+    keepsake = Keepsake(None, data, resolve(settings), None)
+    assert len(keepsake._held_out) == 50 and len(keepsake.training) > 150
+    assert not np.intersect1d(keepsake.training.values, keepsake._held_out.values).size

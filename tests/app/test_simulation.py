@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedmq
-from fedmq.compare import Comparison, plot, run_comparison, table, total_bytes
+from fedmq.compare import Comparison, run_comparison, table, total_bytes, write_results
 
 
 def dataset(count, seed=0, shape=(6,)):
@@ -188,5 +188,5 @@ def test_a_comparison_is_not_run_twice(tmp_path):
     assert run_comparison(comparison, tmp_path) == results
     assert not (tmp_path / "a/seed-0/run.sqlite").exists()
     assert table(results).splitlines()[3].startswith("| b | ") and "±" in table(results)
-    plot(results, tmp_path / "a.svg")
+    write_results(results, tmp_path)
     assert "<svg" in (tmp_path / "a.svg").read_text()

@@ -74,6 +74,15 @@ FORMS = {
     "labels mixed": CLEAN.replace("900,1", "900,1.0").replace("40,0", "40,FALSE"),
     "labels as words": labelled("off", "On").replace("900,On", "900, on "),
     "labels as typed": labelled("off", "on").replace("900,on", "900,\uff4f\uff4e."),
+    "titles with separators": "Fan log, lab A, March, 2026\n# units: s, C, W, none\n" + CLEAN,
+    "units": CLEAN.replace(HEADER, f"{HEADER}\n-,degC,W,-"),
+    "commented out": CLEAN.replace(ROWS[2], f"#{ROWS[0]}\n# new battery, lid, cable\n{ROWS[2]}"),
+    "two files in one": CLEAN.replace(ROWS[2], f"\ufeff{HEADER}\n{ROWS[2]}"),
+    "summer time": "\n".join(
+        [HEADER, *(f"{r[:19]}+0{n}:00{r[19:]}" for n, r in enumerate(ROWS[::-1]))]
+    ),
+    "an unknown label": CLEAN + "2026-01-01 10:00:05,1,2,?\n",
+    "json lines cut short": "\n".join(map(json.dumps, RECORDS)) + '\n{"time": "2026',
     "json lines": "\n".join(map(json.dumps, RECORDS)),
     "json array": json.dumps(RECORDS, indent=1),
 }
@@ -175,3 +184,32 @@ def test_each_log_in_a_folder_is_a_device(tmp_path):
         ([1, 2], 0),
         ([3, 4], 1),
     ]
+
+
+def test_devices_in_folders_become_clients_whatever_else_lies_there(tmp_path):
+    for device in ("00e1", "00e2"):
+        (tmp_path / device).mkdir()
+        (tmp_path / device / "log.csv").write_text("x,label\n" + "0.5,a\n0.7,b\n" * 50)
+    (tmp_path / "notes.txt").write_text("Moved the second one on Monday.")
+    (tmp_path / "00e1/plot.png").write_text("")
+    assert Split(resolve({"dataset": str(tmp_path)})).client_names() == [
+        "client-00e1",
+        "client-00e2",
+    ]
+
+
+def test_windows_run_through_rows_that_have_no_label(tmp_path):
+    rows = (f"{n}.5,{'' if n % 10 else 'ab'[n % 20 // 10]}" for n in range(1, 3001))
+    records = read(tmp_path, "\n".join(["x,state", *rows]), window=4, features="x")
+    assert (np.diff(records.values[:, 0]) == 1).all() and len(records) == 300
+    assert (records.values[:, 0, -1] % 20 // 10 == records.labels.codes).all()
+
+
+def test_a_header_of_numbers_and_a_class_called_average(tmp_path):
+    records = read(tmp_path, "state,400,410\n" + "good,1.5,2\n" * 3 + "average,3.5,4\n" * 3)
+    assert (records.columns, len(records)) == (("400", "410"), 6)
+
+
+def test_a_word_among_whole_measurements_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 62, column 'state'"):
+        read(tmp_path, "x,state\n" + "".join(f"0.5,{7 * n}\n" for n in range(60)) + "0.5,high\n")

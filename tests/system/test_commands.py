@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import psutil
 import pytest
-from support import ROOT, cli, command, eventually, started
+from support import ROOT, cli, command, entries, eventually, started
 
 from fedmq_broker.local import LocalBroker
 
@@ -56,6 +56,16 @@ def test_ctrl_c_and_kill_leave_no_process_and_the_run_resumes(tmp_path):
         assert summary(tmp_path)["rounds"][: len(rows)] == rows
         rows = summary(tmp_path)["rounds"]
     assert cli("ledger", tmp_path, "--verify").returncode == 0
+
+
+def test_a_run_starts_its_broker_and_its_clients_again(tmp_path):
+    run = command("run", "--clients=1", "--model=mlp", "--rounds=100000", "--out", tmp_path)
+    with started(run, stdout=subprocess.DEVNULL) as process:
+        eventually(lambda: summary(tmp_path)["rounds"])
+        for tether in psutil.Process(process.pid).children():
+            tether.children()[0].terminate()
+        paid = len(entries(tmp_path))
+        eventually(lambda: len(entries(tmp_path)) > paid + 1)
 
 
 def test_separate_roles_on_a_stock_broker_with_clients_first(

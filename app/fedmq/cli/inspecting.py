@@ -88,11 +88,10 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     """
     from fedmq import deployment, tabulate
     from fedmq.progress import quietly
+    from fedmq.saved_model import SETTINGS_FILE
 
     deployed = deployment.load_deployed(run, model)
-    trained_by = (
-        read_toml(run / "settings.toml").get("group") if deployed.schema.shape[1:] else None
-    )
+    trained_by = read_toml(run / SETTINGS_FILE).get("group") if deployed.schema.shape[1:] else None
     with quietly():
         rows = deployment.predictions(deployed, file, **{"group": trained_by} | given(reading))
         tabulate.write_csv(rows, sys.stdout)

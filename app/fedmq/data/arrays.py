@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmq.data.records import Coded, Records, check_size
+from fedmq.data.records import MOST_WHOLE_CLASSES, Coded, Records, check_size
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import MOST_CLASSES
 from fedmq_shared.tensors import Array, Tensors
@@ -17,6 +17,8 @@ _ALIASES = {"images": "x", "data": "x", "inputs": "x", "labels": "y", "targets":
 def read_arrays(path: Path, label_kind: str | None, *, labelled: bool = True) -> Records:
     arrays, tested = _loaded(path), None
     if {"x_train", "y_train", "x_test", "y_test"} <= arrays.keys():  # as Keras saves them
+        if any(arrays[f"{k}_train"].shape[1:] != arrays[f"{k}_test"].shape[1:] for k in "xy"):
+            raise InputError(f"The train and test arrays in {path} differ in shape. Mend one.")
         tested = np.repeat([False, True], [len(arrays["x_train"]), len(arrays["x_test"])])
         arrays |= {k: np.concatenate([arrays[f"{k}_train"], arrays[f"{k}_test"]]) for k in "xy"}
     if "x" not in arrays or (labelled and "y" not in arrays):
@@ -70,7 +72,8 @@ def _labels(path: Path, labels: Array, names: Array | None, kind: str | None) ->
     if not (np.abs(labels.astype(np.float64)) < 1e30).all():
         raise InputError(f"y in {path} holds NaN or infinite values. Remove those examples.")
     whole = bool((labels == np.round(labels)).all())
-    if kind == "number" or not (whole or kind):
+    are_many = labels.dtype.kind == "f" and len(np.unique(labels)) > MOST_WHOLE_CLASSES
+    if kind == "number" or (not kind and (not whole or (are_many and names is None))):
         return labels.astype(np.float64)
     if names is not None:
         if not whole or labels.min() < 0 or labels.max() >= names.size:

@@ -1,7 +1,9 @@
 """Images in a folder or a tar archive, laid out as CLASS/NAME, or under train/ and test/."""
 
 import io
+import logging
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,10 +11,15 @@ from PIL import Image, ImageOps
 
 from fedmq.data.records import Coded, Records, check_size
 from fedmq_shared.errors import InputError
+from fedmq_shared.schema import class_key
+from fedmq_shared.tensors import Array
+
+log = logging.getLogger("fedmq")
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 LARGEST_KEPT, USUAL_SIDE = 128, 64
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_TRAINING_FOLDERS = ("train", "training")
+_TEST_FOLDERS = ("test", "testing", "val", "valid", "validation")
 
 Files = dict[PurePosixPath, Path | bytes]
 
@@ -26,7 +33,7 @@ def image_files(source: Path) -> Files:
     """By their paths within `source`, in order."""
     files: Files = {}
     if source.is_dir():
-        for file in source.rglob("*"):
+        for file in _files_under(source, set()):
             if _is_image(name := PurePosixPath(file.relative_to(source).as_posix())):
                 files[name] = file
     elif source.suffix.lower() in SUFFIXES:
@@ -43,10 +50,51 @@ def image_files(source: Path) -> Files:
     return dict(sorted(files.items(), key=lambda item: item[0].parts))
 
 
+def _files_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """It follows links, though to no folder twice."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.glob("*")):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in seen:
+            yield from _files_under(path, seen)
+
+
 def read_images(source: Path, files: Files, size: tuple[int, int] | None) -> Records:
+    places = _places(list(files))
+    if loose := [name for name, (_, label) in places.items() if not label]:
+        if len(loose) == len(files):
+            raise InputError(f"{loose[0]} in {source} has no class. Put it in a class's folder.")
+        log.warning("Left out %d images in no class's folder, such as %s.", len(loose), loose[0])
+    kept = {name: file for name, file in files.items() if places[name][1]}
+    values = pixels(source, kept, size)
+    tested, labels = map(np.array, zip(*(places[name] for name in kept), strict=True))
+    for part in (labels[tested], labels[~tested]):
+        if len(set(map(class_key, set(part)))) < len(set(part)):
+            raise InputError(f"Two classes in {source} differ only in case or spaces. Rename one.")
+    own_test = tested if 0 < tested.sum() < len(tested) else None
+    return Records(str(source), "images", values, Coded.of_values(labels), for_testing=own_test)
+
+
+def _places(names: list[PurePosixPath]) -> dict[PurePosixPath, tuple[bool, str]]:
+    """Whether each is for testing, and its class: its first folder, past any that wraps all."""
+    folders = [name.parent.parts for name in names]
+    while len({parts[:1] for parts in folders}) == 1 and max(map(len, folders)) > 1:
+        folders = [parts[1:] for parts in folders]
+    is_split = any(parts[0].lower() in _TRAINING_FOLDERS for parts in folders if parts[1:])
+    return {
+        name: (
+            is_split and "".join(parts[:1]).lower() in _TEST_FOLDERS,
+            "".join(parts[is_split:][:1]),
+        )
+        for name, parts in zip(names, folders, strict=True)
+    }
+
+
+def pixels(source: Path, files: Files, size: tuple[int, int] | None) -> Array:
     """`size` is (width, height). Without it, images of one small size keep theirs."""
     if not files:
-        raise InputError(f"{source} holds no images and no tables. Check --dataset.")
+        raise InputError(f"{source} holds no images and no tables. Check the path.")
     if size is None:
         sizes = {_opened(source, name, files[name], None).size for name in files}
         alike = len(sizes) == 1 and max(min(sizes)) <= LARGEST_KEPT
@@ -55,14 +103,7 @@ def read_images(source: Path, files: Files, size: tuple[int, int] | None) -> Rec
     values = np.empty((len(files), 3, size[1], size[0]), np.uint8)
     for row, name in enumerate(files):
         values[row] = np.asarray(_opened(source, name, files[name], size)).transpose(2, 0, 1)
-    tested = np.array([name.parent.parent.name.lower() in _TEST_FOLDERS for name in files])
-    return Records(
-        str(source),
-        "images",
-        values,
-        Coded.of_values(np.array([name.parent.name for name in files])),
-        for_testing=tested if 0 < tested.sum() < len(tested) else None,
-    )
+    return values
 
 
 def _opened(

@@ -15,6 +15,7 @@ from fedmq_shared.settings import Settings
 log = logging.getLogger("fedmq")
 
 _MOST_LISTED = 12
+_ASIDE = (".", "~$", "readme", "license")
 
 
 def read_records(path: Path, settings: Settings) -> Records:
@@ -47,10 +48,8 @@ def _read(path: Path, settings: Settings) -> Records:
         from fedmq.data.images import image_files, read_images
 
         images, side = image_files(path), settings.image_size
-        files = [] if images or path.is_file() else sorted(filter(_is_table, path.rglob("*")))
-        if not files:
-            if loose := [name for name in images if not name.parent.name]:
-                raise InputError(f"{loose[0]} in {path} has no class. Put it in a class's folder.")
+        files = _tables_in(path) if path.is_dir() else []
+        if not files or (len(images) > len(files) and not settings.label):
             return read_images(path, images, (side, side) if side else None)
     else:
         files = [path]
@@ -59,6 +58,14 @@ def _read(path: Path, settings: Settings) -> Records:
     return read_tables(path, files, settings)
 
 
-def _is_table(file: Path) -> bool:
-    is_aside = file.name.lower().startswith((".", "~$", "readme", "license"))
-    return Path(file.name.lower().removesuffix(".gz")).suffix in rows.SUFFIXES and not is_aside
+def _tables_in(folder: Path) -> list[Path]:
+    """Plain text files count only where there is nothing else, since most are notes."""
+    found = {}
+    for file in sorted(folder.rglob("*")):
+        suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+        if suffix in rows.SUFFIXES and not file.name.lower().startswith(_ASIDE):
+            found[file] = suffix
+    tables = [file for file, suffix in found.items() if suffix not in (".txt", ".json")]
+    if tables and (notes := found.keys() - set(tables)):
+        log.warning("Left out, as notes: %s.", ", ".join(sorted(file.name for file in notes)))
+    return tables or list(found)

@@ -11,6 +11,7 @@ from fedmq_shared.schema import MOST_CLASSES, Kind, Schema, class_key, in_order
 from fedmq_shared.tensors import Array
 
 MOST_BYTES = 2**33
+MOST_WHOLE_CLASSES = 50  # labels with more distinct whole numbers are taken for measurements
 _BLOCK_VALUES = 2**20
 
 

@@ -23,7 +23,7 @@ class Split:
     """Validation data comes out of the training part, so test data steers nothing."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._groups: Coded | None = None
         self._own_validation: ArrayExamples | None = None
         self._own_test: ArrayExamples | None = None
@@ -37,6 +37,9 @@ class Split:
             self._parts = carve_shuffled(len(self._pool), source.test is not None, settings)
             return
         self._records = read_records(Path(settings.dataset), settings)
+        is_by_device = self._records.kind == "table" and self._records.groups
+        if is_by_device and "partition" not in settings.model_fields_set:
+            self.settings = settings = settings.model_copy(update={"partition": "group"})
         self._apart = settings.validation and read_records(settings.validation, settings)
         self._parts, self._groups = carve(self._records, settings), self._records.groups
         self.adopt(self._records.described(self._parts.train, settings.classes))
@@ -56,11 +59,11 @@ class Split:
 
     def client_names(self) -> list[str]:
         """After their groups, if each has one to itself."""
-        count = self._settings.clients or DEFAULT_CLIENTS
-        if self._settings.partition == "group" and self._groups:
+        count = self.settings.clients or DEFAULT_CLIENTS
+        if self.settings.partition == "group" and self._groups:
             names = [self._groups.names[code] for code in np.unique(self._group_codes())]
             tidy = ["client-" + re.sub(r"[^A-Za-z0-9._-]", "-", name)[:50] for name in names]
-            count = self._settings.clients or len(names)
+            count = self.settings.clients or len(names)
             if count == len(names) == len({name.lower() for name in tidy}):
                 return tidy
         return [f"client-{index}" for index in range(count)]
@@ -80,11 +83,11 @@ class Split:
         return self._groups.codes[self._parts.train]
 
     def _rows(self, clients: int) -> list[Array]:
-        rng, train = np.random.default_rng([self._settings.seed, 1]), self._parts.train
-        if self._settings.partition == "group":
+        rng, train = np.random.default_rng([self.settings.seed, 1]), self._parts.train
+        if self.settings.partition == "group":
             hands = by_group(self._group_codes(), clients)
         else:
-            hands = partition(self._pool.labels[train], clients, self._settings.partition, rng)
-        if self._settings.dataset in NAMES:
+            hands = partition(self._pool.labels[train], clients, self.settings.partition, rng)
+        if self.settings.dataset in NAMES:
             return [train[hand] for hand in hands]
         return [np.sort(train[hand]) for hand in hands]  # in order of time, for --holdout

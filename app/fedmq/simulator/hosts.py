@@ -8,7 +8,7 @@ from functools import partial
 from fedmq.simulator.clock import Clock
 from fedmq.simulator.workers import Workers
 from fedmq_broker.node import Node, Packet
-from fedmq_shared.machine import Connected, Event, Finished, Tick, Work
+from fedmq_shared.machine import Connected, Disconnected, Event, Finished, Tick, Work
 
 
 @dataclass
@@ -75,8 +75,8 @@ class Host:
         self.connect()
 
     def crash(self) -> None:
-        self.disconnect()
         self.node = None
+        self.disconnect()
 
     def connect(self) -> None:
         if self.node and self._connection is None:
@@ -90,6 +90,8 @@ class Host:
             self._network.unsubscribe(self)
             if will and self._will:
                 self._network.route(self._will)
+            if self.node:
+                self._feed(self.node, Disconnected())
 
     def download(self, packet: Packet, delay: float) -> None:
         if node := self.node:

@@ -27,18 +27,12 @@ class Testbed(Protocol):
     def reshape(self, device: int, bandwidth: float | None, latency: float | None) -> None: ...
 
 
-def founders(scenario: Scenario) -> list[int]:
-    """The devices that are there from round 1."""
-    later = {event.arrive for event in scenario.timeline}
-    return [i for i, (_, kind) in enumerate(scenario.members()) if kind.name not in later]
-
-
 def check_timeline(scenario: Scenario, settings: Settings) -> None:
     """Before the run, so that a slip at round 50 does not wait for round 50."""
     for event in scenario.timeline:
         if event.round > settings.rounds:
             raise InputError(f"The timeline names round {event.round}. Raise rounds to reach it.")
-        retuned(settings, _changes(event.set, 1e12), len(founders(scenario)))
+        retuned(settings, _changes(event.set, 1e12), len(scenario.founders()))
 
 
 def _changes(wanted: Mapping[str, Any], recent_load: float) -> dict[str, Any]:
@@ -55,7 +49,7 @@ class Director:
         self._run = run
         self._testbed = testbed
         self._classes = [kind for _, kind in scenario.members()]
-        self._present = set(founders(scenario))
+        self._present = set(scenario.founders())
         self._loads: list[int] = []
         self._rng = np.random.default_rng([run.settings.seed, 3])
 

@@ -9,7 +9,7 @@ from fedmq import charts
 from fedmq.cast import Part
 from fedmq.federation import Federation
 from fedmq.progress import quietly
-from fedmq.stress.director import check_timeline, founders
+from fedmq.stress.director import check_timeline
 from fedmq.stress.expectations import Outcome, check
 from fedmq.stress.scenario import Scenario
 from fedmq.stress.testbeds import run_real, run_simulated
@@ -53,5 +53,5 @@ def run_scenario(
 def _federation(scenario: Scenario, settings: Settings) -> Federation:
     fastest = max(kind.speed for kind in scenario.devices)
     parts = [Part(name, kind.kind, fastest / kind.speed) for name, kind in scenario.members()]
-    starting = settings.model_copy(update={"clients": len(founders(scenario))})
+    starting = settings.model_copy(update={"clients": len(scenario.founders())})
     return replace(Federation.named(settings), parts=parts, settings=starting)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from fedmq.compare import Variant
+from fedmq.compare import Variant, Variants, named_apart
 from fedmq.simulator.hosts import Profile
 from fedmq_shared import specs
 from fedmq_shared.config import checked, read_toml
@@ -56,13 +56,20 @@ class Expectation(Group):
 class Scenario(Group):
     description: str = ""
     settings: dict[str, Any] = Field(default_factory=dict)
-    devices: list[DeviceClass] = Field(min_length=1)
+    devices: Annotated[list[DeviceClass], AfterValidator(named_apart)] = Field(min_length=1)
     timeline: list[Event] = Field(default_factory=list)
-    variants: list[Variant] = Field([Variant(name="run")], min_length=1)
+    variants: Variants = Field([Variant(name="run")])
     expect: list[Expectation] = Field(default_factory=list)
 
     def members(self) -> list[tuple[str, DeviceClass]]:
         return [(f"{c.name}-{number}", c) for c in self.devices for number in range(c.count)]
+
+    def founders(self) -> list[int]:
+        """The devices that are there from round 1: all whose first move is not to arrive."""
+        arrives_first: dict[str | None, bool] = {}
+        for event in sorted(self.timeline, key=lambda event: event.round):
+            arrives_first = {event.arrive: True, event.leave: False} | arrives_first
+        return [i for i, (_, kind) in enumerate(self.members()) if not arrives_first.get(kind.name)]
 
 
 def load_scenario(file: Path) -> Scenario:
@@ -74,14 +81,15 @@ def load_scenario(file: Path) -> Scenario:
         ("class of devices", classes, named + [e.devices for e in scenario.expect]),
         ("variant", variants, [e.variant for e in scenario.expect]),
     ):
-        if len(set(known)) < len(known):
-            raise InputError(f"{file} gives more than one {what} the same name. Rename one.")
         if unknown := {name for name in used if name is not None} - set(known):
             raise InputError(f"{file} has no {what} {min(unknown)!r}. It has: {', '.join(known)}.")
     if any(e.at_most is None and e.at_least is None for e in scenario.expect):
         raise InputError(f"An expectation in {file} cannot fail. Give it at_most or at_least.")
-    if taken := scenario.settings.keys() & {"clients", "bad", "slow", "out"}:
+    if any(e.devices and e.metric not in ("join_rate", "pay") for e in scenario.expect):
+        raise InputError(f"In {file}, only join_rate and pay can be narrowed to devices. Mend it.")
+    keys = set(scenario.settings).union(*(variant.settings for variant in scenario.variants))
+    if taken := keys & {"clients", "bad", "slow", "out"}:
         raise InputError(f"{file} cannot set {min(taken)!r}: [[devices]] and --out decide that.")
-    if set(classes) <= {event.arrive for event in scenario.timeline}:
+    if not scenario.founders():
         raise InputError(f"In {file} every class arrives later. One must be there from round 1.")
     return scenario

@@ -8,7 +8,7 @@ from fedmq.launcher import open_launch
 from fedmq.result import Result
 from fedmq.simulator.hosts import Profile
 from fedmq.simulator.simulation import Simulation
-from fedmq.stress.director import Director, founders
+from fedmq.stress.director import Director
 from fedmq.stress.scenario import Scenario
 from fedmq_broker.endpoint import Endpoint
 from fedmq_broker.local import LOOPBACK
@@ -45,7 +45,7 @@ def run_simulated(scenario: Scenario, federation: Federation) -> Result:
             device.host.profile = Profile(kind.speed, kind.bandwidth, kind.latency)
         director = Director(scenario, simulation.side.run, _Simulated(simulation))
         simulation.side.run.on_commit.append(director.after_round)
-        return simulation.run([simulation.devices[index] for index in founders(scenario)])
+        return simulation.run([simulation.devices[index] for index in scenario.founders()])
 
 
 class _Real:
@@ -95,7 +95,7 @@ def run_real(scenario: Scenario, federation: Federation) -> Result:
             stack.enter_context(Throttle(port, kind.bandwidth, kind.latency))
             for _, kind in scenario.members()
         ]
-        testbed = _Real(links, founders(scenario))
+        testbed = _Real(links, scenario.founders())
         director = Director(scenario, launch.side.run, testbed)
         launch.side.run.on_commit += [director.after_round, testbed.await_arrivals]
         for device, link in enumerate(links):

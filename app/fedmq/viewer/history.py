@@ -89,12 +89,14 @@ class History:
 
     def view(self, after: int = 0) -> dict[str, Any]:
         """All that a page needs, with only the rounds after this one."""
+        head = summary.read_head(self.folder)
         return {
             "id": self.id,
             "name": self.folder.resolve().name,
             "state": self.state,
             "planned": self.settings.get("rounds"),
-            "test_accuracy": summary.read_test_accuracy(self.folder),
+            "test_accuracy": head.get("test_accuracy"),
+            "metric": head.get("metric", "accuracy"),
             "after": after,
             "rounds": self.rounds[after:],
             "devices": self.devices(),

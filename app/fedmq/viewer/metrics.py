@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from fedmq.viewer.history import History
 
 _OF_LAST_ROUND = {
-    "accuracy": ("fedmq_accuracy_ratio", "Accuracy on the validation data."),
+    "accuracy": ("fedmq_accuracy_ratio", "Accuracy, or R², on the validation data."),
     "bytes": ("fedmq_round_bytes", "Bytes moved in the last round."),
     "budget": ("fedmq_budget_bytes", "The threshold on bytes a round."),
     "joined": ("fedmq_round_joiners", "Clients that joined the last round."),
@@ -36,7 +36,7 @@ class RunMetrics(Collector):
         moved.add_metric(["down"], books.bytes_down)
         yield moved
         yield from self._of_last_round()
-        yield from self._of_devices()
+        yield from self._of_devices(running)
 
     def _of_last_round(self) -> Iterator[Metric]:
         for last in self._history.rounds[-1:]:
@@ -48,11 +48,11 @@ class RunMetrics(Collector):
                 weights.add_metric([key], last[key])
             yield weights
 
-    def _of_devices(self) -> Iterator[Metric]:
+    def _of_devices(self, running: bool) -> Iterator[Metric]:
         devices = self._history.devices()
-        online = GaugeMetricFamily("fedmq_device_online", "1 unless offline.", labels=["device"])
+        online = GaugeMetricFamily("fedmq_device_online", "1 if connected.", labels=["device"])
         for device in devices:
-            online.add_metric([device["name"]], device["status"] != "offline")
+            online.add_metric([device["name"]], running and device["status"] != "offline")
         yield online
         for key, (name, about) in _OF_DEVICE.items():
             family = GaugeMetricFamily(name, about, labels=["device"])

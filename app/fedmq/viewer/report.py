@@ -33,7 +33,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> tuple[Path
     columns = [key for key in views[0]["devices"][0] if key != "column"]
     _write_table(extras / "devices.csv", views, "devices", columns)
     figures = {
-        "accuracy": charts.accuracy_figure({name: [run.rounds] for name, run in runs.items()}),
+        "accuracy": charts.accuracy_figure({view["name"]: [view] for view in views}),
         "load": charts.load_figure({name: run.rounds for name, run in runs.items()}),
     }
     for name, figure in figures.items():

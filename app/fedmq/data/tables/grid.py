@@ -11,7 +11,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fedmq.data.tables.rows import Row, read_rows
+from fedmq.data.tables.rows import CUT_SHORT, Row, read_rows
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key
 
@@ -21,6 +21,7 @@ MOST_COLUMNS = 5000
 _HEAD_ROWS, _BATCH_CELLS = 100, 200_000
 _NUMBER = re.compile(r"[-+−]?[\d.,' \u00a0\u202f]*\d([eE][-+]?\d+)?")
 _SUMMING_UP = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b.{0,20}", re.IGNORECASE)
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error
 _SPACE = " \t\n\u00a0\u200b\u202f\ufeff"
 
 
@@ -55,12 +56,14 @@ class Grid:
         return Grid(self.path, self.cells.filter(kept), self.lines.filter(kept), self.separator)
 
 
-def read_grid(path: Path) -> Grid:
+def read_grid(path: Path, likely_names: Sequence[str]) -> Grid:
     all_rows, separator = read_rows(path)
     rows = (row for row in all_rows if "".join(row[1]).strip(_SPACE))
     head = list(islice(rows, _HEAD_ROWS))
-    at, header = _header(path, head)
-    body = _data_rows(path, header, chain(head[at + 1 :], rows))
+    at, header = _header(path, head, {column_key(name) for name in likely_names if name})
+    below = _past_units(path, head[at + 1 :])
+    has_comments = 2 * sum(_is_comment(cells) for _, cells in below) <= len(below)
+    body = _data_rows(path, header, chain(below, rows), has_comments)
     sample = list(islice(body, _HEAD_ROWS))
     if not sample:
         raise InputError(f"{path} has a header but no rows. Check the file.")
@@ -83,14 +86,22 @@ def _reach(cells: Sequence[str]) -> int:
     return max((place for place, cell in enumerate(cells, 1) if cell.strip(_SPACE)), default=0)
 
 
-def _header(path: Path, head: list[Row]) -> tuple[int, list[str]]:
-    """The fullest row of words above the first row of data; titles and notes are shorter."""
+def _header(path: Path, head: list[Row], likely: set[str]) -> tuple[int, list[str]]:
+    """A full row with a likely name in it, or else the fullest row of words above the data."""
     if not head:
         raise InputError(f"{path} is empty. Check the file.")
     if head[0][0] == 0:  # the keys of JSON objects
         return 0, head[0][1]
     counts = Counter(len(_filled(cells)) for _, cells in head)
     width = max(counts, key=lambda count: (counts[count] * count, count))
+    named = [
+        (_is_comment(cells), abs(len(_filled(names)) - width), at, names)
+        for at, (_, cells) in enumerate(head)
+        if likely & set(map(column_key, names := _uncommented(cells)))
+        if len(_filled(names)) >= max(2, width - 1)
+    ]
+    if named:
+        return min(named)[2:]
     candidates = []
     for at, (_, cells) in enumerate(head):
         filled = _filled(cells)
@@ -108,18 +119,41 @@ def _header(path: Path, head: list[Row]) -> tuple[int, list[str]]:
     fullness, at, cells = max(candidates, key=lambda c: (c[0], -c[1]), default=(0, 0, []))
     if not fullness or fullness < width / 2 - 1:
         raise InputError(f"{path} has no row of column names above its data. Add one.")
-    return at, [cells[0].lstrip("# ") or cells[0], *cells[1:]]
+    return at, _uncommented(cells)
 
 
-def _data_rows(path: Path, header: list[str], rows: Iterator[Row]) -> Iterator[Row]:
+def _is_comment(cells: Sequence[str]) -> bool:
+    return _COMMENT.match(cells[0]) is not None
+
+
+def _uncommented(cells: list[str]) -> list[str]:
+    return [cells[0].lstrip("# ") or cells[0], *cells[1:]]
+
+
+def _past_units(path: Path, rows: list[Row]) -> list[Row]:
+    """Loggers often put a row of units, with no number in it, under the header."""
+    has_number = [any(map(_NUMBER.fullmatch, _filled(cells))) for _, cells in rows[:3]]
+    if has_number != [False, True, True] or _is_comment(rows[0][1]):
+        return rows
+    log.info("%s: line %d is taken for units, and is left out.", path.name, rows[0][0])
+    return rows[1:]
+
+
+def _data_rows(
+    path: Path, header: list[str], rows: Iterator[Row], has_comments: bool
+) -> Iterator[Row]:
     """Without comments, repeats of the header, and notes or totals at the end."""
     last: list[Row] = []
+    sums_seen = set()  # a word that heads two rows, such as `average`, is a value
     for line, cells in rows:
         first = cells[0].strip(_SPACE)
-        if cells == header or (first.startswith("#") and len(_filled(cells)) < len(header) / 2):
+        if cells[1:] == header[1:] and first == header[0].strip(_SPACE):
+            continue
+        if has_comments and first.startswith("#") and _is_comment(cells):
             continue
         lone_note = len(header) > 2 and not any(cells[1:]) and not _NUMBER.fullmatch(first)
-        if lone_note or _SUMMING_UP.fullmatch(first):
+        if lone_note or (_SUMMING_UP.fullmatch(first) and first not in sums_seen):
+            sums_seen.add(first)
             last.append((line, cells))
             continue
         yield from last
@@ -153,7 +187,7 @@ def _fitted(path: Path, width: int, sample: list[Row], rest: Iterator[Row]) -> I
         if len(cells) == width or (len(cells) > width and _reach(cells) <= width):
             yield line, cells[:width]
         elif count and len(cells) < width and next(rows, None) is None:
-            log.warning("%s: the last line, %d, is cut short, and is left out.", path.name, line)
+            log.warning(CUT_SHORT, path.name, line)
         else:
             raise InputError(
                 f"{path}, line {line} has {len(cells)} cells, but there are {width} columns. "

@@ -10,7 +10,8 @@ from fedmq.data.tables.grid import Grid
 Mark = Literal["point", "comma"]
 
 NO_LABEL = ["", "na", "n/a", "#n/a", "nan", "null"]
-NO_VALUE = [*NO_LABEL, "none", "-", "--", "?", "\u2013", "\u2014"]
+NO_NUMBER = [*NO_LABEL, "-", "--", "?", "\u2013", "\u2014"]
+NO_VALUE = [*NO_NUMBER, "none"]
 _TRUTHS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _LARGEST = 1e30
 
@@ -52,9 +53,6 @@ class Numbers:
     def is_numeric(self, name: str) -> bool:
         """Whether most of what the column holds is numbers."""
         return self._columns[name].share > 0.5
-
-    def is_all_numbers(self, name: str) -> bool:
-        return self._columns[name].share == 1
 
     def is_empty(self, name: str) -> bool:
         return self._columns[name].empty.all()

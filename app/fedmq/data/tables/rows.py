@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import logging
 import re
 import warnings
 import zipfile
@@ -16,6 +17,9 @@ from typing import Any, NamedTuple
 from fedmq_shared.errors import InputError
 from fedmq_shared.text import decoded
 
+log = logging.getLogger("fedmq")
+
+CUT_SHORT = "%s: the last line, %d, is cut short, and is left out."
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm")
 MOST_BYTES = 2**30
 _SEPARATORS = "\t;|, "  # on a tie the earlier wins, since decimal commas look like separators
@@ -113,7 +117,9 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]
             yield f"{prefix}{key}".strip(), _cell(value)
 
 
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]:
+def _json_records(
+    path: Path, text: str, *, warn: bool = False
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Objects one after another, on any number of lines, or in one array."""
     decoder, line, end = json.JSONDecoder(), 1, 0
     for_next = re.compile(r"[\s,\[\]]*")
@@ -123,6 +129,10 @@ def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, str]]]
             record, end = decoder.raw_decode(text, start)
             yield line, dict(_flat(record))
         except (ValueError, RecursionError, AttributeError):
+            if line > 1 and "\n" not in text[start:].rstrip():
+                if warn:
+                    log.warning(CUT_SHORT, path.name, line)
+                return
             raise InputError(f"{path}, line {line}: this is not a JSON object. Mend it.") from None
         line += text.count("\n", start, end)
 
@@ -133,7 +143,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         for key in record:
             names.setdefault(key.casefold(), key)
     yield 0, list(names.values())
-    for line, record in _json_records(path, text):
+    for line, record in _json_records(path, text, warn=True):
         folded = {key.casefold(): value for key, value in record.items()}
         yield line, [folded.get(key, "") for key in names]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedmq.data.records import Coded, Records, check_size
+from fedmq.data.records import MOST_WHOLE_CLASSES, Coded, Records, check_size
 from fedmq.data.tables.columns import Table, coded, read_table
 from fedmq_shared.errors import InputError
+from fedmq_shared.schema import class_key
 from fedmq_shared.settings import Settings
 from fedmq_shared.tensors import Array
 
 BLOCKS = 100
 LEAST_WINDOWS_IN_BLOCK = 3  # end to end
-MOST_WHOLE_CLASSES = 50
 
 
 def read_tables(source: Path, files: Sequence[Path], settings: Settings) -> Records:
@@ -23,10 +23,12 @@ def read_tables(source: Path, files: Sequence[Path], settings: Settings) -> Reco
     tables = [read_table(files[0], settings)]
     like_first = settings.model_copy(update={"features": tuple(tables[0].features)})
     tables += [read_table(file, like_first) for file in files[1:]]
-    if len(files) > 1 and not settings.group:
+    stems, lengths = _stems(source, files), [len(table.lines) for table in tables]
+    is_split = sorted(stem.lower() for stem in stems) == ["test", "train"]
+    if len(files) > 1 and not (settings.group or is_split):
         tables = [
-            replace(table, groups=pl.repeat(file.stem, len(table.lines), eager=True))
-            for file, table in zip(files, tables, strict=True)
+            replace(table, groups=pl.repeat(stem, len(table.lines), eager=True))
+            for stem, table in zip(stems, tables, strict=True)
         ]
     labels = pl.concat(table.labels for table in tables if table.labels is not None)
     names = [table.groups for table in tables if table.groups is not None]
@@ -38,15 +40,17 @@ def read_tables(source: Path, files: Sequence[Path], settings: Settings) -> Reco
         tuple(tables[0].features),
         tables[0].label,
         coded(pl.concat(names)) if names else None,
+        for_testing=np.repeat([s.lower() == "test" for s in stems], lengths) if is_split else None,
     )
     if not (settings.window or tables[0].is_series):
         return records
-    starts = np.cumsum([0, *(len(table.lines) for table in tables)])
+    starts = np.cumsum([0, *lengths])
     runs = [run + start for t, start in zip(tables, starts, strict=False) for run in _runs(t)]
     window = settings.window or 1
     length = max(len(records) // BLOCKS, LEAST_WINDOWS_IN_BLOCK * window)
     blocks = [block for run in runs for block in np.array_split(run, max(1, len(run) // length))]
-    return _windows(records, blocks, settings.window, settings.stride or max(1, window // 4))[0]
+    can_end = np.concatenate([table.has_label for table in tables])
+    return _windows(records, blocks, can_end, settings.window, settings.window_stride)[0]
 
 
 def read_unlabelled(file: Path, settings: Settings) -> tuple[Records, Array]:
@@ -55,9 +59,20 @@ def read_unlabelled(file: Path, settings: Settings) -> tuple[Records, Array]:
     records = Records(str(file), "table", _values(table), None, tuple(table.features))
     if not settings.window:
         return records, table.lines
-    records, ends = _windows(records, _runs(table), settings.window, 1)
+    records, ends = _windows(records, _runs(table), table.has_label, settings.window, 1)
     order = np.argsort(ends)
     return records.subset(order), table.lines[ends[order]]
+
+
+def _stems(source: Path, files: Sequence[Path]) -> list[str]:
+    """With their folders, if that is what tells them apart."""
+    stems = [file.name.removesuffix(".gz").rsplit(".", 1)[0] for file in files]
+    if len(set(map(class_key, stems))) == len(stems):
+        return stems
+    folders = [file.parent.relative_to(source).as_posix() for file in files]
+    return (
+        folders if len(set(folders)) == len(files) else [str(f.relative_to(source)) for f in files]
+    )
 
 
 def _values(table: Table) -> Array:
@@ -80,15 +95,16 @@ def _runs(table: Table) -> list[Array]:
 
 
 def _windows(
-    records: Records, blocks: Sequence[Array], window: int | None, stride: int
+    records: Records, blocks: Sequence[Array], can_end: Array, window: int | None, stride: int
 ) -> tuple[Records, Array]:
     """No window crosses from one block into the next. Also returns the row that ends each."""
     length, rows = window or 1, np.concatenate(blocks)
     stops = np.cumsum([len(block) for block in blocks])
-    ends = [
-        np.arange(stop - len(block) + length - 1, stop, stride)
-        for block, stop in zip(blocks, stops, strict=True)
-    ]
+    ends = []
+    for block, stop in zip(blocks, stops, strict=True):
+        possible = np.flatnonzero(can_end[block[length - 1 :]])
+        _, first_in_stride = np.unique(possible // stride, return_index=True)
+        ends.append(stop - len(block) + length - 1 + possible[first_in_stride])
     last = np.concatenate(ends)
     if not len(last):
         raise InputError(f"No device in {records.source} has {length} rows. Lower --window.")

@@ -44,7 +44,7 @@ function drawAccuracy(node, runs, against) {
       time: () => column(rounds, "seconds"),
       bytes: () => rounds.map((row) => (total += row.bytes)),
     }[against]();
-    return line(runs.length > 1 ? name : "accuracy", along, column(rounds, "accuracy"), index);
+    return line(runs.length > 1 ? name : runs[0].metric, along, column(rounds, "accuracy"), index);
   });
   const xaxis = {
     rounds: roundsAxis(Math.max(...runs.map((run) => run.rounds.length))),
@@ -55,7 +55,8 @@ function drawAccuracy(node, runs, against) {
       ...(runs.length > 1 ? { type: "log", dtick: 1 } : {}),
     },
   }[against];
-  draw(node, traces, xaxis, { tickformat: ".0%", hoverformat: ".1%" });
+  const isShare = runs[0].metric === "accuracy";
+  draw(node, traces, xaxis, isShare ? { tickformat: ".1~%", hoverformat: ".1%" } : {});
 }
 
 function drawLoad(node, rounds) {

@@ -18,13 +18,15 @@ function headlineSection() {
   const tiles = ["Accuracy", "Round", "Recent load a round", "Devices online"].map(tile);
   return {
     node: el("div.tiles", {}, ...column(tiles, "node")),
-    show({ rounds, devices, planned, test_accuracy }) {
+    show(run) {
+      const { rounds, devices, planned, test_accuracy: tested } = run;
       const [accuracy, round, load, online] = tiles;
       const [last, mean] = [rounds.at(-1), meanLoad(rounds.slice(-LOAD_WINDOW))];
       const present = devices.filter((device) => device.status !== "offline").length;
       const over = last.budget != null && mean > last.budget;
       const against = last.budget ? `${over ? "over" : "under"} the ${size(last.budget)} limit` : "no threshold";
-      accuracy.show(percent(last.accuracy), test_accuracy == null ? "" : `${percent(test_accuracy)} on test data`);
+      setText(accuracy.title, capital(run.metric));
+      accuracy.show(scored(run, last.accuracy), tested == null ? "" : `${scored(run, tested)} on test data`);
       round.show(
         `${whole(last.round)} of ${whole(planned)}`,
         `${duration(last.seconds)}, ${size(sum(column(rounds, "bytes")))} in all`,

@@ -16,6 +16,8 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const orDash = (format) => (value) => (value == null ? "–" : format(value));
 const fixed = (digits) => orDash((value) => value.toFixed(digits).replace("-", "−"));
 const percent = orDash((share) => `${fixed(1)(100 * share)}%`);
+const scored = (run, value) => (run.metric === "accuracy" ? percent : fixed(3))(value);
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const whole = orDash((count) => count.toLocaleString("en"));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
@@ -35,9 +37,10 @@ function card(title, extras, ...body) {
 }
 
 function tile(label) {
-  const [value, detail] = [el("strong"), el("span.faint")];
+  const [title, value, detail] = [el("span.faint", {}, label), el("strong"), el("span.faint")];
   return {
-    node: el("div.tile", {}, el("span.faint", {}, label), value, detail),
+    node: el("div.tile", {}, title, value, detail),
+    title,
     show(text, more = "", alarming = false) {
       setText(value, text);
       setText(detail, more);

@@ -5,8 +5,8 @@ const main = document.querySelector("main");
 const ALWAYS_SHOWN = ["dataset", "model", "clients", "rounds", "partition", "policy", "codec", "seed"];
 
 const RESULTS = {
-  "Test accuracy": (run) => percent(run.test_accuracy),
-  "Validation accuracy": (run) => percent(run.rounds.at(-1).accuracy),
+  [`Test ${runs[0].metric}`]: (run) => scored(run, run.test_accuracy),
+  [`Validation ${runs[0].metric}`]: (run) => scored(run, run.rounds.at(-1).accuracy),
   Rounds: (run) => `${whole(run.rounds.length)} of ${whole(run.planned)}`,
   Time: (run) => duration(run.rounds.at(-1).seconds),
   "Bytes, both ways": (run) => size(sum(column(run.rounds, "bytes"))),

@@ -31,16 +31,18 @@ function accuracySection() {
     el("button", { onclick: () => ((against = choice), show(runs)) }, choice),
   );
   const none = el("p.notice", {}, "The aggregator has no validation data, so there is no accuracy.");
+  const node = card("", [el("div.switch", {}, ...buttons)], chart, none);
 
   function show(latest) {
     runs = latest;
+    setText(node.querySelector("h2"), capital(runs[0].metric));
     none.hidden = runs.some((run) => run.rounds.at(-1).accuracy != null);
     chart.hidden = !none.hidden;
     for (const button of buttons) button.ariaPressed = button.textContent === against;
     if (none.hidden) drawAccuracy(chart, runs, against);
   }
 
-  return { node: card("Accuracy", [el("div.switch", {}, ...buttons)], chart, none), show };
+  return { node, show };
 }
 
 function chartSection(title, drawRounds) {
