@@ -176,7 +176,7 @@ class Aggregator:
             case Join() if 0 < message.round <= round_.number:
                 self._join(client, member, message, round_)
             case Update() if message.run == self.run.id and 0 < message.round <= round_.number:
-                if self._is_new(client, message.round, round_) and member.working_on:
+                if self._is_new(client, message.round, round_):
                     self.run.books.accounts[client].upload_bytes = size
                     self._take(intake.take_in(client, message, self.run, round_), round_)
             case Failure() if 0 < message.round == member.working_on:
@@ -273,13 +273,21 @@ class Aggregator:
             if not enough and now < self._start_by:
                 return
             self._begin(now)
-        if now < self._muster_until and len(self.roster.online) < (self.run.settings.clients or 0):
+        if self._round and self._is_mustering(self._round, now):
             self.wake_at = self._muster_until
             return
-        self._muster_until = -math.inf
         if self._round and self._should_close(self._round, now):
             self._close(self._round, now)
         self.wake_at = self._round.next_look(now) if self._round else math.inf
+
+    def _is_mustering(self, round_: OpenRound, now: float) -> bool:
+        """A resumed run waits a while for its clients, or the first one back would use it up."""
+        if now >= self._muster_until:
+            return False
+        round_.decide_by = now + self.run.settings.decision_window
+        if len(self.roster.online) >= (self.run.settings.clients or 0):
+            self._muster_until = -math.inf
+        return now < self._muster_until
 
     def _begin(self, now: float) -> None:
         admission.check_budget(self.run.settings, len(self.roster.members))

@@ -23,7 +23,7 @@ class Bowl:
 
     def score(self, weights):
         quality = -float(((weights.vector - [1, 0]) ** 2).sum())
-        return Score(quality, quality)
+        return Score(quality, quality, None)
 
     def gradient(self, weights):
         self.passes += 1

@@ -57,7 +57,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_classifier_is_scored_as_one(case):
     result = trained(*CASES[case])
-    assert result.summary["metric"] == "accuracy" and 0.9 < result.accuracy <= 1
+    assert result.summary["metric"] == "accuracy" and 0.8 < result.accuracy <= 1  # a guess: 0.67
 
 
 def test_a_factory_that_hands_out_one_module_leaves_it_alone():

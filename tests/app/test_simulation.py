@@ -163,7 +163,7 @@ def test_without_validation_data_it_says_what_is_lost(caplog):
     [
         (nn.Linear(6, 3), {}, "takes a factory"),
         (lambda: nn.Linear(5, 3), {}, r"does not fit the data \(inputs of shape \(6,\)"),
-        (lambda: nn.Linear(6, 2), {}, "labels up to 2"),
+        (lambda: nn.Linear(6, 2), {}, "labels from 0 to 2"),
         (LINEAR.model, {"validation": [1, 2]}, "validation must have a length and give"),
         (LINEAR.model, {"device": "cuda:63"}, "no cuda:63 device"),
         (LINEAR.model, {"slow": "9:2"}, "9 clients of only 3"),
@@ -189,4 +189,4 @@ def test_a_comparison_is_not_run_twice(tmp_path):
     assert not (tmp_path / "a/seed-0/run.sqlite").exists()
     assert table(results).splitlines()[3].startswith("| b | ") and "±" in table(results)
     write_results(results, tmp_path)
-    assert "<svg" in (tmp_path / "a.svg").read_text()
+    assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")

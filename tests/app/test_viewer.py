@@ -76,7 +76,7 @@ def test_metrics_parse_and_match_the_summary(followed):
     assert found["fedmq_bytes_total", "up"] == summary["bytes_up"]
     assert found["fedmq_accuracy_ratio",] == summary["rounds"][-1]["accuracy"]
     assert found["fedmq_device_pay", "client-1"] == pytest.approx(summary["clients"][1]["paid"])
-    assert [found["fedmq_device_online", f"client-{n}"] for n in (1, 2)] == [1, 0]
+    assert found["fedmq_device_online", "client-1"] == found["fedmq_running",] == 0
 
 
 def test_the_report_comes_with_figures_and_numbers(followed):
@@ -97,6 +97,7 @@ def test_an_aggregator_that_was_killed_is_not_shown_as_running(tmp_path):
         pass
     (tmp_path / presence.FILE).write_text('{"format": 1, "working": {"pi": false}}')
     assert (read(tmp_path).state, read(tmp_path).devices()[0]["status"]) == ("gathering", "waiting")
+    assert b'fedmq_device_online{device="pi"} 1' in generate_latest(RunMetrics(read(tmp_path)))
     os.utime(tmp_path / presence.FILE, (0, 0))
     assert read(tmp_path).state == "stopped"
 
