@@ -40,10 +40,15 @@ class _Redraw(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, statistics: Array, noise: Array) -> Tensor:
-        centred = statistics - statistics.mean(axis=0)
-        deviation = np.sqrt(np.square(centred).mean(axis=0) + EPSILON)
-        mean, spread = statistics.swapaxes(0, 1)
-        new_mean, new_spread = (statistics + noise * deviation).swapaxes(0, 1)
+        centred = statistics - _batch_mean(statistics)
+        deviation = np.sqrt(_batch_mean(centred * centred) + EPSILON)
+        drawn = statistics + noise * deviation
+        mean, spread, new_mean, new_spread = (
+            statistics[:, 0],
+            statistics[:, 1],
+            drawn[:, 0],
+            drawn[:, 1],
+        )
         varied = spread > FLAT  # a flat map has no pattern to rescale, only a gradient to blow up
         scale = np.where(varied, new_spread / spread, 1)
         ctx.save_for_backward(features)
@@ -56,12 +61,26 @@ class _Redraw(torch.autograd.Function):
         (features,), (mean, spread, varied, scale, noise, standard) = ctx.saved_tensors, ctx.small
         by_new_mean = _sums(upstream)
         by_new_spread = varied * (_sums(upstream * features) - by_new_mean * mean) / spread
-        by_drawn = np.stack([by_new_mean, by_new_spread], axis=1)
-        by_statistics = by_drawn * (1 - scale[:, None]) + (by_drawn * noise).mean(axis=0) * standard
-        by_mean, by_spread = by_statistics.swapaxes(0, 1) / features.shape[2:].numel()
-        slope = by_spread / spread
+        by_drawn = _paired(by_new_mean, by_new_spread)
+        by_statistics = by_drawn * (1 - scale[:, None]) + _batch_mean(by_drawn * noise) * standard
+        by_statistics /= features.shape[2:].numel()
+        by_mean, slope = by_statistics[:, 0], by_statistics[:, 1] / spread
         gradient = (upstream * _like(scale, features)).addcmul_(features, _like(slope, features))
         return gradient.add_(_like(by_mean - slope * mean, features)), None, None
+
+
+# On arrays this small, np.mean and np.stack spend most of their time checking arguments.
+
+
+def _batch_mean(values: Array) -> Array:
+    mean: Array = np.add.reduce(values) / len(values)
+    return mean
+
+
+def _paired(means: Array, spreads: Array) -> Array:
+    pairs = np.empty((len(means), 2, means.shape[1]), np.float32)
+    pairs[:, 0], pairs[:, 1] = means, spreads
+    return pairs
 
 
 def _sums(features: Tensor) -> Array:
@@ -89,8 +108,8 @@ class Augmenter:
         plain, area = features.detach().float(), features.shape[2:].numel()
         mean, power = _sums(plain) / area, _sums(plain * plain) / area
         spread = np.sqrt(np.maximum(power - mean * mean, 0) + EPSILON)
-        statistics = np.stack([mean, spread], axis=1)
-        self._running += (1 - MOMENTUM) * (statistics.mean(axis=0) - self._running)
+        statistics = _paired(mean, spread)
+        self._running += (1 - MOMENTUM) * (_batch_mean(statistics) - self._running)
         self._mass += (1 - MOMENTUM) * (1 - self._mass)
         noise = rng.standard_normal(statistics.shape, np.float32) * np.sqrt(1 + self.weights)
         redrawn: Tensor = _Redraw.apply(features, statistics, noise)

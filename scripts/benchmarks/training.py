@@ -20,7 +20,7 @@ from fedmq_client.learner import Lesson
 from fedmq_client.trainer import Trainer
 from fedmq_shared.tensors import Tensors
 
-STEPS, REPEATS = 100, 15
+STEPS, REPEATS = 100, 30
 _PEAK = "print(next(row.split()[1] for row in open('/proc/self/status') if 'VmHWM' in row))"
 
 
