@@ -18,7 +18,7 @@ def _megabytes_until_near(run: Summary, reference: Summary) -> float:
 
 
 def _each(values: list[float]) -> str:
-    return ", ".join(f"{value:.3g}" if value < math.inf else "never" for value in values)
+    return ", ".join(f"{value:.4g}" if value < math.inf else "never" for value in values)
 
 
 def bytes_to_accuracy(context: Context) -> str:

@@ -14,7 +14,7 @@ function setText(node, text) {
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const orDash = (format) => (value) => (value == null ? "–" : format(value));
-const fixed = (digits) => orDash((value) => value.toFixed(digits).replace("-", "−"));
+const fixed = (digits) => orDash((value) => value.toFixed(digits).replace(/^-(?=[0.]*$)/, "").replace("-", "−"));
 const percent = orDash((share) => `${fixed(1)(100 * share)}%`);
 const scored = (run, value) => (run.metric === "accuracy" ? percent : fixed(3))(value);
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
@@ -37,12 +37,14 @@ function card(title, extras, ...body) {
 }
 
 function tile(label) {
-  const [title, value, detail] = [el("span.faint", {}, label), el("strong"), el("span.faint")];
+  const [title, value, detail] = [el("span.faint", {}, label), el("strong", {}, el("span"), el("small")), el("span.faint")];
   return {
     node: el("div.tile", {}, title, value, detail),
     title,
     show(text, more = "", alarming = false) {
-      setText(value, text);
+      const [figure, outOf] = text.split(/(?= of )/);
+      setText(value.firstChild, figure);
+      setText(value.lastChild, outOf ?? "");
       setText(detail, more);
       value.classList.toggle("over", alarming);
     },
