@@ -33,6 +33,7 @@ def _augmented(*kinds: str) -> dict[str, Values]:
 
 def tables(data: Path) -> dict[str, Comparison]:
     skewed = {"clients": 10, "partition": "dirichlet:0.5", "rounds": 100}
+    mnist = skewed | {"dataset": "mnist", "data_dir": data, "image_augment": "shift"}
     cifar = skewed | {
         "dataset": "cifar10",
         "data_dir": data,
@@ -57,7 +58,7 @@ def tables(data: Path) -> dict[str, Comparison]:
     }
     both = _augmented("none", "fedfa+")
     return {
-        "mnist": _comparison(3, skewed | {"dataset": "mnist", "data_dir": data}, _METHODS),
+        "mnist": _comparison(3, mnist, _METHODS),
         "cifar10": _comparison(1, cifar, _METHODS),
         "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
         "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
