@@ -75,6 +75,23 @@ class _Pacer:
         self._next = started + max(self._seconds, (time.monotonic() - started) / _CHORE_SHARE)
 
 
+def _warn_of_blind_spots(brief: Brief) -> None:
+    if not brief.validation:
+        log.warning(
+            "There is no validation data, so there is no accuracy, ΔQ or screening. "
+            "Clients are paid the bonus alone."
+        )
+    elif brief.schema:
+        seen = set(brief.validation.labels.tolist())
+        if unseen := [name for code, name in enumerate(brief.schema.classes) if code not in seen]:
+            log.warning(
+                "The validation data has no example of %a, so a client that teaches it looks "
+                "harmful. Give --validation data that has some, or use --policy always "
+                "--no-screening.",
+                unseen[:10],
+            )
+
+
 class AggregatorSide:
     def __init__(self, brief: Brief, settings: Settings, store: Store, fresh_id: bytes) -> None:
         self._brief = brief
@@ -83,11 +100,7 @@ class AggregatorSide:
         layout = self._network.layout
         model = GlobalModel(layout, self._network.read(), settings.codec)
         judge = Judge(self._network, brief.validation) if brief.validation else None
-        if judge is None:
-            log.warning(
-                "There is no validation data, so there is no accuracy, ΔQ or screening. "
-                "Clients are paid the bonus alone."
-            )
+        _warn_of_blind_spots(brief)
         augmented = sample if settings.augment != "none" else None
         if augmented and not stages_of(self._network, augmented, settings.augment_layers):
             log.info(NO_STAGES)

@@ -8,6 +8,7 @@ from fedmq import InputError
 from fedmq.data.paths import read_records
 from fedmq.data.records import Coded, Records
 from fedmq.data.split import Split
+from fedmq.federation import Federation
 from fedmq.keepsake import Keepsake
 from fedmq_shared.config import resolve
 from fedmq_shared.examples import ArrayExamples
@@ -124,3 +125,9 @@ def test_held_out_windows_share_no_row_with_training():
     keepsake = Keepsake(None, data, resolve(settings), None)
     assert len(keepsake._held_out) == 50 and len(keepsake.training) > 150
     assert not np.intersect1d(keepsake.training.values, keepsake._held_out.values).size
+
+
+def test_a_class_that_validation_lacks_is_pointed_out(tmp_path, caplog):
+    np.savez(tmp_path / "d.npz", x=RNG.random((60, 2)), y=np.arange(60) % 2, classes=list("abc"))
+    Federation.named(resolve({"dataset": str(tmp_path / "d.npz"), "rounds": 1})).simulate()
+    assert "no example of ['c']" in caplog.text

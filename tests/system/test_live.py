@@ -213,10 +213,11 @@ def test_a_client_with_another_model_is_told_which_tensor_differs(broker):
         client(broker, task=fedmq.Task(lambda: nn.Linear(6, 4))).result(60)
 
 
-@pytest.mark.parametrize("wall_clock", [0, time.time() - 3600], ids=["1970", "an hour behind"])
-def test_the_wall_clock_has_no_effect(broker, monkeypatch, wall_clock, caplog):
+@pytest.mark.parametrize("error", [-time.time(), -3600, 1], ids=["1970", "behind", "ahead"])
+def test_the_wall_clock_has_no_effect(broker, monkeypatch, error, caplog):
     caplog.set_level(logging.WARNING)
-    monkeypatch.setattr(time, "time", lambda: wall_clock)
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + error)
     client(broker)
     assert uploads(aggregator(broker)) == [["pi"]] * 3
 
