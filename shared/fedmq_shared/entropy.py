@@ -51,7 +51,9 @@ def unpack_patches(payload: Buffer, sizes: Sequence[int]) -> list[Patch]:
         header, rest = split_header(rest, _MAX_HEADER)
         match header:
             case [int(count), int(exponent), list(gap_planes), list(level_planes)] if (
-                0 <= count <= size and MIN_EXPONENT <= exponent <= MAX_EXPONENT
+                type(count) is int  # and not a bool
+                and 0 <= count <= size
+                and MIN_EXPONENT <= exponent <= MAX_EXPONENT
             ):
                 gaps, rest = _from_planes(rest, gap_planes, count, 8)
                 zigzag, rest = _from_planes(rest, level_planes, count, 4)

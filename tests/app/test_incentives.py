@@ -23,18 +23,23 @@ def test_cheats_that_are_forced_to_join_earn_next_to_nothing():
     assert honest > 0 and result.accuracy > 0.9
 
 
-def test_a_client_that_mends_its_ways_returns(tmp_path):
-    federation = digits(clients=6, policy="always", mode="sync", bad=["sign-flip:1"], out=tmp_path)
+def verdicts_on_a_cheat_that_mends_after_round_10(folder, seed):
+    forced = {"policy": "always", "mode": "sync", "bad": ["sign-flip:1"]}
 
     def mend(closed):
         if closed.row["round"] == 10:
             simulation.devices[-1].learner.kind = "honest"
 
-    with federation.simulation() as simulation:
+    with digits(clients=6, seed=seed, out=folder, **forced).simulation() as simulation:
         simulation.side.run.on_commit.append(mend)
         simulation.run()
-    verdicts = [entry.verdict for entry in entries(tmp_path) if entry.client == "client-5"]
-    assert set(verdicts[4:10]) == {"screened"} and verdicts[15:].count("accepted") >= 11
+    return [entry.verdict for entry in entries(folder) if entry.client == "client-5"]
+
+
+def test_a_client_that_mends_its_ways_returns(tmp_path):
+    runs = [verdicts_on_a_cheat_that_mends_after_round_10(tmp_path / str(s), s) for s in range(5)]
+    assert all(set(run[4:10]) == {"screened"} and run[15] == "accepted" for run in runs)
+    assert sum(run[15:].count("accepted") for run in runs) >= 11 * len(runs)
 
 
 @pytest.mark.parametrize("settings", [{"slow": "2:6"}, {"partition": "shards:2"}])

@@ -100,3 +100,8 @@ def test_a_damaged_patch_is_refused_or_stays_inside_the_model(position, byte):
     payload[position % len(payload)] = byte
     with suppress(PeerError):
         assert np.isfinite(dense(unpack_patch(bytes(payload), 3000), 3000)).all()
+
+
+def test_a_count_that_is_a_truth_value_is_refused():
+    with pytest.raises(PeerError, match="header"):
+        unpack_patch(b"\x94\xc3\x00\x90\x90", 10)

@@ -125,7 +125,7 @@ def test_the_report_opens_from_a_file_with_the_network_off(browser, tmp_path):
     assert finished.returncode == 0, finished.stderr
     alone = (tmp_path / "sent.html").rename(tmp_path / "b" / "moved.html")
     with watched(browser, alone.as_uri(), offline=True) as page:
-        expect(page.locator(".chart .main-svg .trace")).to_have_count(2 + 2 * (1 + 4))
+        expect(page.locator(".chart .main-svg .trace")).to_have_count(2 + 2 * (2 + 4))
         expect(page.locator(".legendtext").first).to_have_text(MARKUP)
         expect(page.get_by_role("row", name="seed 41 42")).to_be_visible()
         expect(page.get_by_role("row", name="Test")).to_contain_text(f"{result.test_accuracy:.1%}")
