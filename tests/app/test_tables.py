@@ -84,6 +84,7 @@ FORMS = {
     "an unknown label": CLEAN + "2026-01-01 10:00:05,1,2,?\n",
     "json lines cut short": "\n".join(map(json.dumps, RECORDS)) + '\n{"time": "2026',
     "json lines": "\n".join(map(json.dumps, RECORDS)),
+    "json lines with a comment": "# fan 3\n" + "\n".join(map(json.dumps, RECORDS)),
     "json array": json.dumps(RECORDS, indent=1),
 }
 

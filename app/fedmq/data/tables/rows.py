@@ -24,6 +24,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".jsonl", ".ndjson", ".json"
 MOST_BYTES = 2**30
 _SEPARATORS = "\t;|, "  # on a tie the earlier wins, since decimal commas look like separators
 _SAMPLE_LINES = 200
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]+|(?:#|//).*)*")
 
 Row = tuple[int, list[str]]
 
@@ -41,7 +42,7 @@ def read_rows(path: Path) -> Rows:
     text = decoded(content)
     if "\0" in text[:10_000]:
         raise InputError(f"{path} is not a table that fedmq reads. Save it as CSV or xlsx.")
-    if re.match(r"\s*(\[\s*)?\{", text):
+    if text.startswith("{", _next_object(text, 0)):
         return Rows(_json_rows(path, text), None)
     declared = re.match(r'"?sep=(.)"?\n', text)
     separator = declared[1] if declared else _separator_of(text)
@@ -117,19 +118,24 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]
             yield f"{prefix}{key}".strip(), _cell(value)
 
 
+def _next_object(text: str, start: int) -> int:
+    between = _BETWEEN_OBJECTS.match(text, start)
+    return between.end() if between else start
+
+
 def _json_records(
     path: Path, text: str, *, warn: bool = False
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Objects one after another, on any number of lines, or in one array."""
     decoder, line, end = json.JSONDecoder(), 1, 0
-    for_next = re.compile(r"[\s,\[\]]*")
-    while (start := for_next.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+    while (start := _next_object(text, end)) < len(text):
         line += text.count("\n", end, start)
         try:
             record, end = decoder.raw_decode(text, start)
             yield line, dict(_flat(record))
         except (ValueError, RecursionError, AttributeError):
-            if line > 1 and "\n" not in text[start:].rstrip():
+            rest = text[start:].rstrip()
+            if line > 1 and "\n" not in rest and not rest.endswith("}"):
                 if warn:
                     log.warning(CUT_SHORT, path.name, line)
                 return
