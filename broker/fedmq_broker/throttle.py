@@ -22,7 +22,8 @@ class Throttle:
         self.down = False
         """While true, new connections are refused."""
         self.connections = 0
-        self.used = threading.Event()
+        self.answered = threading.Event()
+        """Set once the broker has said something to a client."""
         self.bytes_moved = 0
         self._target = (LOOPBACK, port)
         self._server = socket.create_server((LOOPBACK, 0))
@@ -56,7 +57,6 @@ class Throttle:
                 near.close()
                 continue
             self.connections += 1
-            self.used.set()
             for source, sink in ((near, far), (far, near)):
                 self._sockets.add(source)
                 source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -83,6 +83,8 @@ class Throttle:
             for arrives_at, data in iter(line.get, (0.0, b"")):
                 time.sleep(max(0.0, arrives_at - time.monotonic()))
                 sink.sendall(data)
+                if not self.answered.is_set() and source.getpeername() == self._target:
+                    self.answered.set()
                 with self._counting:
                     self.bytes_moved += len(data)
         self._hang_up(source, sink)

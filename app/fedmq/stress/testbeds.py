@@ -81,7 +81,7 @@ class _Real:
     def await_arrivals(self, _: object) -> None:
         """Rounds can be much quicker than a reconnect, and the timeline counts in rounds."""
         for device in self._present:
-            self._links[device].used.wait(_ARRIVAL_SECONDS)
+            self._links[device].answered.wait(_ARRIVAL_SECONDS)
 
     def _restore(self, device: int) -> None:
         self._links[device].down = device not in self._present
