@@ -22,6 +22,8 @@ class Alarm:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # This waits for a job that is being started; `shutdown` alone would crash that thread.
+        self._scheduler.remove_all_jobs()
         self._scheduler.shutdown(wait=False)
 
     def set(self, when: float, now: float) -> None:
