@@ -120,7 +120,9 @@ class GlobalModel:
             velocity, master = self.velocity[block], self.master.vector[block]
             velocity *= np.float32(momentum)
             velocity += mean_update[block]
-            master += velocity
+            master += mean_update[block]
+            if momentum:  # Nesterov's: it looks a step ahead, and so overshoots less
+                master += np.float32(momentum) * velocity
             reported = self.reported.vector[block]
             reported -= master
             reported *= np.float32(decay)

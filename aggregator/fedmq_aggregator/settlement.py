@@ -100,8 +100,10 @@ class Settler:
         if self._judge is None or not move.updates or settings.valuation == "off":
             return [0.0] * len(move.updates)
         # Momentum moves the model whoever joined, so nobody is paid or blamed for it.
-        coasted = move.start.vector + np.float32(settings.server_momentum) * self._model.velocity
-        from_there = Move(Weights(coasted, move.start.extras), move.updates, move.shares)
+        momentum = settings.server_momentum
+        coasted = move.start.vector + np.float32(momentum**2) * self._model.velocity
+        shares = [(1 + momentum) * share for share in move.shares]
+        from_there = Move(Weights(coasted, move.start.extras), move.updates, shares)
         return VALUATIONS[settings.valuation](from_there, self._judge)
 
     def density(self, setting: float | None) -> float:

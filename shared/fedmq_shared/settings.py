@@ -89,7 +89,9 @@ class Data(Group):
         None, "Side of images from a folder; unset, their own up to 128, or else 64.", le=2048
     )
     model: str = about(
-        "cnn", "mlp, cnn, compact, a torchvision name, package.module:factory or file.py:factory."
+        "cnn",
+        "mlp, cnn, compact, compact-mirror, a torchvision name, package.module:factory "
+        "or file.py:factory.",
     )
     weights: Path | None = about(None, "A .safetensors file to start from.")
     trainable: Names = about((), "The layers to train, as A,B; unset, all. The rest are frozen.")
@@ -113,7 +115,7 @@ class Rounds(Group):
         5.0, "How long a round waits for a client to choose, or to reconnect."
     )
     max_staleness: Positive = about(100, "Rounds after which a late update expires.", le=1000)
-    server_momentum: Decay = about(0.0, "Momentum on the aggregator's step.")
+    server_momentum: Decay = about(0.0, "Nesterov momentum on the aggregator's step.")
     weight_average: Decay = about(0.8, "Decay of the running average that is the reported model.")
     codec: Codec = about("auto", "auto is sparse and entropy-coded, int8 plain 8-bit.")
     density_up: Annotated[Share, Field(gt=0)] | None = about(

@@ -3,12 +3,16 @@ import pytest
 
 from fedmq.audit import fairness
 from fedmq_aggregator import averaging
+from fedmq_aggregator.books import Books
 from fedmq_aggregator.contribution import Contribution, Delta
+from fedmq_aggregator.global_model import GlobalModel
 from fedmq_aggregator.judge import Score
 from fedmq_aggregator.scales import Scales, raw_costs
+from fedmq_aggregator.settlement import Settler
 from fedmq_aggregator.valuation import Move, by_accuracy, by_gradient, by_shapley, shapley_values
 from fedmq_shared import payoff
-from fedmq_shared.layout import Weights
+from fedmq_shared.config import resolve
+from fedmq_shared.layout import Layout, Slot, Weights
 from fedmq_shared.messages import Telemetry, Terms
 
 
@@ -70,6 +74,23 @@ def test_the_default_valuation_takes_one_pass_for_any_number():
     bowl = Bowl()
     by_gradient(Move(MOVE.start, MOVE.updates * 50, [0.01] * 100), bowl)
     assert bowl.passes == 1
+
+
+def test_gains_sum_to_what_the_updates_add_beyond_momentum():
+    def moving():
+        model = GlobalModel(Layout([Slot("w", "float32", (2,), "trained")]), MOVE.start, "dense")
+        model.advance(np.float32([0.3, -0.2]), {}, 0.8, 0, 1)
+        return model
+
+    def quality_after(step):
+        model = moving()
+        model.advance(np.float32(step), {}, 0.8, 0, 1)
+        return Bowl().score(model.master).quality
+
+    model = moving()
+    move = Move(model.master, MOVE.updates, MOVE.shares)
+    gains = Settler(model, Books(), Bowl()).value(move, resolve({"server_momentum": 0.8}))
+    assert sum(gains) == pytest.approx(quality_after([0.5, 0.5]) - quality_after([0, 0]), rel=1e-5)
 
 
 def test_costs():

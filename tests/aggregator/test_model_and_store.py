@@ -82,7 +82,7 @@ def test_momentum_moves_weights_but_not_buffers():
     model = GlobalModel(layout, Weights(np.float32([0]), {"var": np.float32([1])}), "auto")
     for _ in range(2):
         model.advance(np.float32([1]), {"var": np.float32([0.01])}, 0.9, 0.0, 0.5)
-    assert model.master.vector[0] == pytest.approx(2.9)
+    assert model.master.vector[0] == pytest.approx((1 + 0.9 * 1) + (1 + 0.9 * 1.9))
     assert model.public.extras["var"][0] == model.reported.extras["var"][0] == np.float32(0.01)
 
 

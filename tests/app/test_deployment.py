@@ -149,6 +149,26 @@ def test_the_compact_model_learns_images_and_signals(shape, augment):
     assert tiny(2, task, shape, **settings).simulate().accuracy > 0.7
 
 
+def test_the_mirror_model_predicts_and_exports_alike_for_an_image_and_its_mirror(tmp_path):
+    images = np.random.default_rng(0).normal(size=(60, 3, 8, 8)).astype("f4")
+    np.savez(tmp_path / "photos.npz", x=images, y=np.arange(60) % 2)
+    given = {"dataset": str(tmp_path / "photos.npz"), "out": tmp_path / "run", "partition": "iid"}
+    settings = resolve(given | {"model": "compact-mirror", "clients": 2, "rounds": 2})
+    Federation.named(settings).simulate()
+    deployed = deployment.load_deployed(tmp_path / "run", None)
+    deployment.export(deployed, tmp_path / "m.onnx", onnx=True)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    plain, mirrored, upturned = (
+        session.run(None, {"inputs": batch[:5].copy()})[0]
+        for batch in (images, images[..., ::-1], images[:, :, ::-1])
+    )
+    assert plain.shape == (5, 2)
+    np.testing.assert_allclose(plain, mirrored, atol=1e-5)
+    assert not np.allclose(plain, upturned, atol=1e-5)
+    with pytest.raises(fedmq.InputError, match="takes images"):
+        named_task(settings, Schema(kind="arrays", shape=(2, 16), classes=("a", "b"))).model()
+
+
 def test_named_layers_replace_the_found_ones():
     task = fedmq.Task(lambda: nn.Sequential(nn.Identity(), nn.Flatten(), nn.Linear(32, 3)))
     plain, named = (tiny(2, task, (2, 16), augment_layers=n).simulate().model for n in ("", "0"))

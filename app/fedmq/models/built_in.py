@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedmq_shared.errors import InputError
 
@@ -43,25 +44,49 @@ def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 def compact(shape: Sequence[int], outputs: int) -> nn.Module:
-    """Five convolutions with BatchNorm and a pooled head, for any size of image or signal."""
+    """A few convolutions and a pooled head, for any size of image or signal."""
     if len(shape) not in (2, 3):
         raise InputError(f"compact takes images or windows, not inputs of shape {shape}. Use mlp.")
-    is_image, channels = len(shape) == 3, shape[0]
-    convolution, norm, pool, mean = (
-        (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
-        if is_image
-        else (nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d, nn.AdaptiveAvgPool1d)
-    )
-    kernel, widths = (3, (32, 64, 64, 128, 128)) if is_image else (5, (32, 32, 32, 64, 64))
+    return (_compact_for_images if len(shape) == 3 else _compact_for_signals)(shape[0], outputs)
+
+
+def compact_mirror(shape: Sequence[int], outputs: int) -> nn.Module:
+    if len(shape) != 3:
+        raise InputError(f"compact-mirror takes images, not inputs of shape {shape}. Use compact.")
+    return _Mirrored(*compact(shape, outputs).children())
+
+
+def _compact_for_images(channels: int, outputs: int) -> nn.Module:
     layers: list[nn.Module] = []
-    for depth, width in enumerate(widths):
-        layers.append(convolution(channels, width, kernel, padding=kernel // 2, bias=False))
-        layers += [pool(2, ceil_mode=True)] * (depth % 2 == 0) + [norm(width), nn.ReLU()]
+    for depth, width in enumerate((32, 32, 64, 64, 128, 128)):
+        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        if depth:  # starting near the identity does a shortcut's job, at no cost
+            convolution.weight.data[:channels, :, 1, 1] += torch.eye(channels)
+        pools = [nn.MaxPool2d(2, ceil_mode=True)] * (depth % 2 == 0)
+        layers += [convolution, *pools, nn.BatchNorm2d(width), nn.SiLU()]
         channels = width
-    model = nn.Sequential(*layers, mean(1), nn.Flatten(), nn.Linear(channels, outputs))
-    if is_image:
-        model.to(memory_format=torch.channels_last)
-    return model
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, outputs)
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
+
+
+def _compact_for_signals(channels: int, outputs: int) -> nn.Module:
+    """Without BatchNorm, which did worse on people whom it had not seen."""
+    layers: list[nn.Module] = []
+    for depth, width in enumerate((32, 32, 32, 64, 64)):
+        pools = [nn.MaxPool1d(2, ceil_mode=True)] * (depth % 2 == 0)
+        layers += [nn.Conv1d(channels, width, 5, padding=2), *pools, nn.ReLU()]
+        channels = width
+    return _he(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(channels, outputs))
+
+
+class _Mirrored(nn.Sequential):
+    """Outside training, it averages its outputs for an image and for its mirror image."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training:
+            return cast(Tensor, super().forward(images))
+        both: Tensor = super().forward(torch.cat([images, images.flip(3)]))
+        return both.unflatten(0, (2, -1)).mean(0)
 
 
 def _he(*layers: nn.Module) -> nn.Sequential:
@@ -72,4 +97,4 @@ def _he(*layers: nn.Module) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-BUILT_IN = {"mlp": mlp, "cnn": cnn, "compact": compact}
+BUILT_IN = {"mlp": mlp, "cnn": cnn, "compact": compact, "compact-mirror": compact_mirror}
