@@ -15,10 +15,20 @@ from fedmq.compare import Comparison, Variant, run_comparison, write_results
 
 Values = dict[str, Any]
 
+_UNPAID: Values = {"valuation": "off"}  # where everyone joins anyway, it would only take time
 _METHODS: dict[str, Values] = {
     "fedavg": {"preset": "fedavg"},
     "paper": {"preset": "paper"},
     "defaults": {},
+}
+
+_FOR_CIFAR: Values = {"learning_rate": 0.04, "final_rate": 0.02, "server_momentum": 0.8}
+_CIFAR_METHODS: dict[str, Values] = {
+    "fedavg": _FOR_CIFAR | {"preset": "fedavg"} | _UNPAID,
+    "paper": {"preset": "paper"},
+    "tuned": _FOR_CIFAR
+    | {"augment": "none", "mode": "sync", "participation": 0.7}
+    | {"density_up": 0.25, "density_down": 0.4},
 }
 
 
@@ -37,9 +47,10 @@ def tables(data: Path) -> dict[str, Comparison]:
     cifar = skewed | {
         "dataset": "cifar10",
         "data_dir": data,
-        "model": "compact",
+        "model": "compact-mirror",
         "image_augment": "flip-shift",
         "weight_decay": 5e-4,
+        "local_steps": 90,
     }
     office = {
         "dataset": str(data / "office-caltech10.npz"),
@@ -47,8 +58,7 @@ def tables(data: Path) -> dict[str, Comparison]:
         "samples": 384,
         "rounds": 150,
         "preset": "fedavg",
-        "valuation": "off",  # everyone joins whatever the pay, so it would only take time
-    }
+    } | _UNPAID
     har = {
         "dataset": str(data / "uci-har.npz"),
         "partition": "group",
@@ -59,11 +69,11 @@ def tables(data: Path) -> dict[str, Comparison]:
     both = _augmented("none", "fedfa+")
     return {
         "mnist": _comparison(3, mnist, _METHODS),
-        "cifar10": _comparison(1, cifar, _METHODS),
+        "cifar10": _comparison(1, cifar, _CIFAR_METHODS),
         "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
         "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
         "office-crowd": _comparison(5, office | {"clients": 100}, both),
-        "har": _comparison(5, har, {"fedavg": {"preset": "fedavg"}, "defaults": {}}),
+        "har": _comparison(5, har, {"fedavg": {"preset": "fedavg"} | _UNPAID, "defaults": {}}),
     }
 
 
