@@ -65,6 +65,8 @@ def tables(data: Path) -> dict[str, Comparison]:
         "test_groups": "2,4,9,10,12,13,18,20,24",
         "model": "compact",
         "rounds": 40,
+        "batch_size": 12,
+        "final_rate": 0.05,
     }
     both = _augmented("none", "fedfa+")
     return {

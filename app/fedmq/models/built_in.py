@@ -44,7 +44,7 @@ def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
 
 
 def compact(shape: Sequence[int], outputs: int) -> nn.Module:
-    """A few convolutions and a pooled head, for any size of image or signal."""
+    """A few convolutions with BatchNorm and a pooled head, for any size of image or signal."""
     if len(shape) not in (2, 3):
         raise InputError(f"compact takes images or windows, not inputs of shape {shape}. Use mlp.")
     return (_compact_for_images if len(shape) == 3 else _compact_for_signals)(shape[0], outputs)
@@ -70,13 +70,14 @@ def _compact_for_images(channels: int, outputs: int) -> nn.Module:
 
 
 def _compact_for_signals(channels: int, outputs: int) -> nn.Module:
-    """Without BatchNorm, which did worse on people whom it had not seen."""
     layers: list[nn.Module] = []
     for depth, width in enumerate((32, 32, 32, 64, 64)):
+        convolution = nn.Conv1d(channels, width, 5, padding=2, bias=False)
         pools = [nn.MaxPool1d(2, ceil_mode=True)] * (depth % 2 == 0)
-        layers += [nn.Conv1d(channels, width, 5, padding=2), *pools, nn.ReLU()]
+        layers += [convolution, *pools, nn.BatchNorm1d(width), nn.ReLU()]
         channels = width
-    return _he(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(channels, outputs))
+    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(channels, outputs)
+    return nn.Sequential(*layers, *head)
 
 
 class _Mirrored(nn.Sequential):
