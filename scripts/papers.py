@@ -65,9 +65,8 @@ def tables(data: Path) -> dict[str, Comparison]:
         "test_groups": "2,4,9,10,12,13,18,20,24",
         "model": "compact",
         "rounds": 40,
-        "batch_size": 12,
-        "final_rate": 0.05,
     }
+    on_har = {"fedavg": {"preset": "fedavg"} | _UNPAID, "defaults": {}}
     both = _augmented("none", "fedfa+")
     return {
         "mnist": _comparison(3, mnist, _METHODS),
@@ -75,7 +74,8 @@ def tables(data: Path) -> dict[str, Comparison]:
         "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
         "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
         "office-crowd": _comparison(5, office | {"clients": 100}, both),
-        "har": _comparison(5, har, {"fedavg": {"preset": "fedavg"} | _UNPAID, "defaults": {}}),
+        "har": _comparison(5, har, on_har),
+        "har-small-batches": _comparison(5, har | {"batch_size": 12, "final_rate": 0.05}, on_har),
     }
 
 
