@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -84,10 +83,10 @@ class _Mirrored(nn.Sequential):
     """Outside training, it averages its outputs for an image and for its mirror image."""
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.training:
-            return cast(Tensor, super().forward(images))
-        both: Tensor = super().forward(torch.cat([images, images.flip(3)]))
-        return both.unflatten(0, (2, -1)).mean(0)
+        batch = images if self.training else torch.cat([images, images.flip(3)])
+        for layer in self:
+            batch = layer(batch)
+        return batch if self.training else batch.reshape(2, -1, batch.shape[1]).mean(0)
 
 
 def _he(*layers: nn.Module) -> nn.Sequential:
