@@ -22,13 +22,26 @@ _METHODS: dict[str, Values] = {
     "defaults": {},
 }
 
+_LESS_THRIFTY: Values = {"mode": "sync", "density_up": 0.3, "density_down": 0.45}
+
 _FOR_CIFAR: Values = {"learning_rate": 0.04, "final_rate": 0.02, "server_momentum": 0.8}
 _CIFAR_METHODS: dict[str, Values] = {
     "fedavg": _FOR_CIFAR | {"preset": "fedavg"} | _UNPAID,
     "paper": {"preset": "paper"},
-    "tuned": _FOR_CIFAR
-    | {"augment": "none", "mode": "sync", "participation": 0.7}
-    | {"density_up": 0.25, "density_down": 0.4},
+    "defaults": {},
+    "with-fedfa": {"augment": "fedfa"},
+    "tuned": _FOR_CIFAR | _LESS_THRIFTY | {"participation": 0.77},
+}
+
+_FOR_HAR: Values = {"learning_rate": 0.08, "final_rate": 0.1}
+_HAR_METHODS: dict[str, Values] = {
+    "fedavg": {"preset": "fedavg"} | _UNPAID,
+    "defaults": {},
+    "with-fedfa": {"augment": "fedfa"},
+    "fedavg-tuned": _FOR_HAR | {"preset": "fedavg"} | _UNPAID,
+    "tuned": _FOR_HAR
+    | _LESS_THRIFTY
+    | {"participation": 0.7, "seldom_rate": 0.9, "seldom_bonus": 6, "logit_offset": False},
 }
 
 
@@ -66,7 +79,6 @@ def tables(data: Path) -> dict[str, Comparison]:
         "model": "compact",
         "rounds": 40,
     }
-    on_har = {"fedavg": {"preset": "fedavg"} | _UNPAID, "defaults": {}}
     both = _augmented("none", "fedfa+")
     return {
         "mnist": _comparison(3, mnist, _METHODS),
@@ -74,8 +86,7 @@ def tables(data: Path) -> dict[str, Comparison]:
         "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
         "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
         "office-crowd": _comparison(5, office | {"clients": 100}, both),
-        "har": _comparison(5, har, on_har),
-        "har-small-batches": _comparison(5, har | {"batch_size": 12, "final_rate": 0.05}, on_har),
+        "har": _comparison(5, har, _HAR_METHODS),
     }
 
 

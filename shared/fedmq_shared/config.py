@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedmq_shared.errors import InputError
 from fedmq_shared.files import replacing
-from fedmq_shared.settings import PRESETS, Settings
+from fedmq_shared.settings import PRESETS, WITHOUT_FEDFA, Settings
 from fedmq_shared.text import decoded
 
 MAX_FILE = 2**20
@@ -31,7 +31,10 @@ def resolve(
             values[key] = None
     if isinstance(values.get("bad"), str):
         values["bad"] = [values["bad"]]
-    settings = checked(Settings, PRESETS.get(str(values.get("preset")), {}) | values, file)
+    values = PRESETS.get(str(values.get("preset")), {}) | values
+    if str(values.get("model")) in WITHOUT_FEDFA and not values.get("augment_layers"):
+        values.setdefault("augment", "none")
+    settings = checked(Settings, values, file)
     if settings.hard_budget and settings.budget is None:
         raise InputError("--hard-budget needs a budget to hold. Add one, such as --budget 200kB.")
     return settings

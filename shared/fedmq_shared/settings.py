@@ -138,7 +138,9 @@ class Training(Group):
     proximal: Weight = about(0.0, "FedProx's μ: the pull towards the global model.")
     logit_offset: bool = about(True, "Add the log of a client's class counts to its logits.")
     augment: Augment = about(
-        "fedfa", "FedFA feature augmentation; fedfa+ adds alignment. The rest are its parts."
+        "fedfa",
+        "FedFA feature augmentation; fedfa+ adds alignment. The rest are its parts. "
+        "For the compact models the default is none.",
     )
     augment_layers: Names = about(
         (), "The layers that FedFA follows, as A,B; unset, it finds them."
@@ -269,6 +271,9 @@ class Settings(
             self.image_augment,
         )
 
+
+# Models that FedFA makes less accurate, and that get it only when asked. See docs/papers.md.
+WITHOUT_FEDFA = ("compact", "compact-mirror")
 
 _PLAIN: dict[str, object] = {
     "mode": "sync",

@@ -149,6 +149,22 @@ def test_the_compact_model_learns_images_and_signals(shape, augment):
     assert tiny(2, task, shape, **settings).simulate().accuracy > 0.7
 
 
+def test_the_signal_model_tells_faint_motions_apart_whatever_the_level_and_exports(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 2
+    turns = np.where(labels, 2, 8)[:, None, None] * np.arange(32) / 32 + rng.random((400, 2, 1))
+    windows = (rng.normal(size=(400, 2, 1)) + 0.02 * np.sin(2 * np.pi * turns)).astype("f4")
+    np.savez(tmp_path / "hum.npz", x=windows, y=labels)
+    given = {"dataset": str(tmp_path / "hum.npz"), "out": tmp_path / "run", "partition": "iid"}
+    settings = resolve(given | {"model": "compact", "clients": 2, "rounds": 12, "batch_size": 16})
+    assert Federation.named(settings).simulate().test_accuracy > 0.95
+    deployed = deployment.load_deployed(tmp_path / "run", None)
+    deployment.export(deployed, tmp_path / "m.onnx", onnx=True)
+    windows[0] = 1  # a stuck sensor
+    exported = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"inputs": windows})[0]
+    assert np.isfinite(exported).all()
+    np.testing.assert_allclose(exported, deployed(torch.from_numpy(windows)).detach(), atol=1e-3)
+
+
 def test_the_mirror_model_predicts_and_exports_alike_for_an_image_and_its_mirror(tmp_path):
     images = np.random.default_rng(0).normal(size=(60, 3, 8, 8)).astype("f4")
     np.savez(tmp_path / "photos.npz", x=images, y=np.arange(60) % 2)

@@ -13,6 +13,15 @@ def test_a_flag_beats_the_file_which_beats_the_preset(tmp_path):
     assert (settings.mode, settings.codec, settings.rounds) == ("sync", "int8", 7)
 
 
+def test_fedfa_is_the_default_but_for_the_compact_models_where_it_must_be_asked_for(tmp_path):
+    file = tmp_path / "a.toml"
+    file.write_text('model = "compact-mirror"')
+    assert resolve({}).augment == resolve({"model": "cnn"}, file).augment == "fedfa"
+    assert resolve({}, file).augment == resolve({"model": "compact"}).augment == "none"
+    assert resolve({"augment": "fedfa"}, file).augment == "fedfa"
+    assert resolve({"augment_layers": "3"}, file).augment == "fedfa"
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("200000", 200_000), ("200kB", 200_000), ("1.2 MB", 1_200_000), ("1KiB", 1024)],

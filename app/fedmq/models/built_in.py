@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fedmq_shared.errors import InputError
+from fedmq.models.compact import compact, compact_mirror
 
 
 def mlp(shape: Sequence[int], outputs: int) -> nn.Module:
@@ -40,53 +40,6 @@ def cnn(shape: Sequence[int], outputs: int) -> nn.Module:
     if len(sides) == 2:  # CPU kernels are faster in this order
         model.to(memory_format=torch.channels_last)
     return model
-
-
-def compact(shape: Sequence[int], outputs: int) -> nn.Module:
-    """A few convolutions with BatchNorm and a pooled head, for any size of image or signal."""
-    if len(shape) not in (2, 3):
-        raise InputError(f"compact takes images or windows, not inputs of shape {shape}. Use mlp.")
-    return (_compact_for_images if len(shape) == 3 else _compact_for_signals)(shape[0], outputs)
-
-
-def compact_mirror(shape: Sequence[int], outputs: int) -> nn.Module:
-    if len(shape) != 3:
-        raise InputError(f"compact-mirror takes images, not inputs of shape {shape}. Use compact.")
-    return _Mirrored(*compact(shape, outputs).children())
-
-
-def _compact_for_images(channels: int, outputs: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for depth, width in enumerate((32, 32, 64, 64, 128, 128)):
-        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
-        if depth:  # starting near the identity does a shortcut's job, at no cost
-            convolution.weight.data[:channels, :, 1, 1] += torch.eye(channels)
-        pools = [nn.MaxPool2d(2, ceil_mode=True)] * (depth % 2 == 0)
-        layers += [convolution, *pools, nn.BatchNorm2d(width), nn.SiLU()]
-        channels = width
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, outputs)
-    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)
-
-
-def _compact_for_signals(channels: int, outputs: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for depth, width in enumerate((32, 32, 32, 64, 64)):
-        convolution = nn.Conv1d(channels, width, 5, padding=2, bias=False)
-        pools = [nn.MaxPool1d(2, ceil_mode=True)] * (depth % 2 == 0)
-        layers += [convolution, *pools, nn.BatchNorm1d(width), nn.ReLU()]
-        channels = width
-    head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(channels, outputs)
-    return nn.Sequential(*layers, *head)
-
-
-class _Mirrored(nn.Sequential):
-    """Outside training, it averages its outputs for an image and for its mirror image."""
-
-    def forward(self, images: Tensor) -> Tensor:
-        batch = images if self.training else torch.cat([images, images.flip(3)])
-        for layer in self:
-            batch = layer(batch)
-        return batch if self.training else batch.reshape(2, -1, batch.shape[1]).mean(0)
 
 
 def _he(*layers: nn.Module) -> nn.Sequential:
