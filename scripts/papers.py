@@ -85,7 +85,7 @@ def tables(data: Path) -> dict[str, Comparison]:
         "cifar10": _comparison(1, cifar, _CIFAR_METHODS),
         "office": _comparison(5, office, both | _augmented("fedfa", "fedfa-k1", "align")),
         "office-unseen": _comparison(5, office | {"test_groups": "webcam"}, both),
-        "office-crowd": _comparison(5, office | {"clients": 100}, both),
+        "office-crowd": _comparison(5, office | {"clients": 100}, both | _augmented("fedfa")),
         "har": _comparison(5, har, _HAR_METHODS),
     }
 
