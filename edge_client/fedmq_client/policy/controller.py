@@ -146,9 +146,7 @@ class ParticipationController:
         values = (dqn.q_values[SKIP], dqn.q_values[PLAIN]) if dqn else None
         fedfa_value = dqn.q_values[FEDFA] if dqn and dqn.q_values[FEDFA:] else None
         if action == "skip":
-            return Skip(
-                seen.round, "policy", values, fedfa_value, "busy" * bool(dqn and dqn.is_busy)
-            )
+            return Skip(seen.round, "policy", values, fedfa_value)
         advantage = seen.fedfa_advantage
         wanted = action == "train-fedfa" or (action == "train" and (advantage or 0) > 0)
         return Join(seen.round, have, values, wanted and advantage is not None, fedfa_value)

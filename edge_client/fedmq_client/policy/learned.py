@@ -19,14 +19,13 @@ from fedmq_shared.tensors.packing import Array, Tensors
 
 ACTIONS: tuple[Action, ...] = ("skip", "train-plain", "train-fedfa")
 SKIP, PLAIN, FEDFA = range(3)
-FORCED_JOINS = 2
+FORCED_JOINS, FORCED_JOINS_IF_BUSY = 2, 1
 FIRST_EPSILON, LAST_EPSILON, EPSILON_DECAY = 0.25, 0.025, 0.85
 TEMPERATURE = 0.1  # in payoff; without it, devices that are alike all join at the same price
 REPLAY_SIZE, REPLAY_STEPS, BATCH = 64, 16, 32
 GAIN_DECAY = 0.93  # with each skip
 RECENCY = 0.85  # a sample is drawn this much less often than the one after it
 LINK_PERSISTENCE = 0.85  # the chance that a link is as it was a round ago
-BUSY_RATIO = 1.5  # of a join's cost now to its least
 
 _OUTCOME_DECAY = 0.7
 _STATE_SIZE = 19
@@ -38,8 +37,6 @@ class DQNPolicy:
     def __init__(self, class_counts: Array, rng: np.random.Generator) -> None:
         self.q_values: list[float] = []
         """Of each action that was open, at the last choice."""
-        self.is_busy = False
-        """Whether joining was far dearer than it can be, at the last choice."""
         self._data_features = _data_features(class_counts)
         self._rng = rng
         self._dqn = DQN(_STATE_SIZE, len(ACTIONS), rng)
@@ -57,15 +54,12 @@ class DQNPolicy:
         if self._outcomes[0]:
             self._replay_under(prices)
         self.q_values = self.values(observation)
-        action = self._explored(self.q_values, observation.fedfa_advantage or 0.0)
-        past = self._replay[: max(1, self._outcomes[0]), 1]
-        self.is_busy = prices.cost_now(self._recent) > BUSY_RATIO * prices.least_cost(past) > 0
+        action = self._explored(self.q_values, prices)
         self._link_belief *= LINK_PERSISTENCE
         self._choices += 1
         if action == SKIP:
-            self._forget(least_link=float(past[:, COMMUNICATION].min()))
-        if action != SKIP or not self.is_busy:
-            self._join_rate[0] = payoff.next_join_rate(self._join_rate[0], action != SKIP)
+            self._forget()
+        self._join_rate[0] = payoff.next_join_rate(self._join_rate[0], action != SKIP)
         return ACTIONS[action]
 
     def values(self, observation: Observation) -> list[float]:
@@ -104,19 +98,21 @@ class DQNPolicy:
             "own_reward": self._own_reward,
         }
 
-    def _forget(self, least_link: float) -> None:
+    def _forget(self) -> None:
         """A device that skips learns nothing, so one loss or one weak link must not last."""
+        least_link = self._replay[: self._outcomes[0], 1, COMMUNICATION].min()
         for outcomes in (self._recent, self._replay):
             outcomes[..., GAIN] *= GAIN_DECAY
             links = outcomes[..., COMMUNICATION]
             links[...] = ema(links, least_link, LINK_PERSISTENCE)
 
-    def _explored(self, values: list[float], advantage: float) -> int:
+    def _explored(self, values: list[float], prices: Prices) -> int:
         """Exploring means joining, since a skip's payoff is known, and either way by a coin."""
         epsilon = max(LAST_EPSILON, FIRST_EPSILON * EPSILON_DECAY ** self._choices[0])
-        if self._outcomes[0] < FORCED_JOINS:
-            return FEDFA if advantage > 0 else PLAIN
-        if self._rng.random() < epsilon:
+        forced = FORCED_JOINS_IF_BUSY if prices.is_busy(self._recent) else FORCED_JOINS
+        if self._outcomes[0] < forced:
+            return FEDFA if (prices.observation.fedfa_advantage or 0) > 0 else PLAIN
+        if self._rng.random() < epsilon / prices.slowdown:
             return int(self._rng.integers(PLAIN, len(values)))
         skipping = values[SKIP] + self._rng.logistic(0, TEMPERATURE)
         return int(np.argmax([skipping, *values[PLAIN:]]))

@@ -11,6 +11,7 @@ from fedmq_shared.tensors.packing import Array
 GAIN, ACCEPTED, COMMUNICATION, COMPUTE = range(4)
 """The columns of an outcome, as it would have been without FedFA on an idle device."""
 
+USUAL_COST = 1.0  # the C, and the L, of the federation's median device
 FEDFA_SLOWDOWN = 1.2
 PRIVACY_PRICE = 8.0  # for each unit by which the join rate passes what the budget pays for
 _MAX_LOG_COST = 30.0
@@ -45,19 +46,24 @@ class Prices:
         net: Array = earned - self._cost(outcomes, fedfa) - PRIVACY_PRICE * overspent
         return net
 
-    def cost_now(self, outcome: Array) -> float:
-        return float(self._cost(outcome[None], fedfa=False)[0])
-
-    def least_cost(self, outcomes: Array) -> float:
-        """Of the cheapest of these outcomes, on an idle device with power to spare."""
-        costs = outcomes[:, COMMUNICATION], outcomes[:, COMPUTE]
-        return float(payoff.cost(self.terms.beta, self.terms.gamma, *costs).min())
+    def is_busy(self, outcome: Array) -> bool:
+        """Whether the load alone adds more than a usual device's L to this outcome's cost."""
+        return bool(self._contention(slowed(outcome[COMPUTE], self.slowdown)) > USUAL_COST)
 
     def _cost(self, outcomes: Array, fedfa: bool) -> Array:
         past = outcomes[:, COMMUNICATION]
         link = past + self._link_belief * (self._last_link - past)
         compute = slowed(outcomes[:, COMPUTE], self.slowdown * FEDFA_SLOWDOWN**fedfa)
+        compute = compute + self._contention(compute)
         return self._scarcity * payoff.cost(self.terms.beta, self.terms.gamma, link, compute)
+
+    def _contention(self, compute: Number) -> Number:
+        """Each process that shares the core also waits, so L counts again for each of them.
+
+        Only the part over the usual L does, or clients that share a machine would all quit.
+        """
+        extra: Number = (self.slowdown - 1) * np.maximum(0, compute - USUAL_COST)
+        return extra
 
 
 def plain_outcome(outcome: Outcome, prices: Prices | None) -> Array:

@@ -243,7 +243,7 @@ class Skip(NamedTuple):
     reason: SkipReason
     values: tuple[Real, Real] | None
     fedfa_value: Real | None = None
-    detail: Text = ""  # "busy", "privacy" or "memory": it replaces `reason`, which cannot grow
+    detail: Text = ""  # "privacy" or "memory": it replaces `reason`, which cannot grow
     evaluates: bool = False  # it asks for the model all the same, to score it
     have: Count | None = None
 

@@ -15,17 +15,19 @@ from fedmq_shared.protocol.messages import RewardTerms
 TERMS = RewardTerms(0.5, 0.3, 0.2, 0.6, 0.0, 0.5)
 
 
-def late_actions(terms=TERMS, **condition):
+def late_actions(terms=TERMS, *, shared_load=0.0, **condition):
     """What a device does once it has learned, over 20 usual rounds, that a round gains 0.3."""
     rng = np.random.default_rng(0)
     policy, actions = DQNPolicy(np.array([50, 50]), rng), []
     for round_ in range(1, 61):
-        seen = {"battery": None} | (condition if round_ > 20 else {})
+        seen = {"battery": None, "load": min(round_ / 4, shared_load)}
+        seen |= condition if round_ > 20 else {}
         seen |= {"fedfa_advantage": condition.get("fedfa_advantage")}
         now = Observation("a", round_, 0.5, terms, 100, 1, temperature=None, rng=rng, **seen)
         actions.append(action := policy.choose(now))
         if action != "skip":
-            fedfa, compute = action == "train-fedfa", np.log2(1 + max(1, now.load))
+            fedfa = action == "train-fedfa"
+            compute = 1.0 if shared_load else np.log2(1 + max(1, now.load))
             gain = 0.3 + fedfa * (now.fedfa_advantage or 0)
             policy.learn(Outcome(round_, True, gain, 1.0, compute, 0, 0, augmented=fedfa))
     return actions[30:]
@@ -44,6 +46,16 @@ def late_actions(terms=TERMS, **condition):
 )
 def test_the_dqn_takes_the_action_that_pays(condition, action):
     assert late_actions(**condition).count(action) >= 25
+
+
+def test_a_busy_device_waits_even_for_a_bonus_that_covers_its_own_cost():
+    generous = TERMS._replace(base_bonus=2.0)  # at a load of 8, β·C + γ·L is 0.3 + 0.2·log₂9 = 0.93
+    assert late_actions(generous, load=8.0).count("skip") >= 25
+
+
+def test_clients_that_load_one_machine_together_go_on_training():
+    terms = TERMS._replace(base_bonus=1.0)
+    assert late_actions(terms, shared_load=5.0).count("train-plain") >= 25
 
 
 def test_only_the_ratios_of_the_terms_matter():
