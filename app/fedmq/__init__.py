@@ -1,7 +1,7 @@
 """Asynchronous federated learning over MQTT."""
 
 from fedmq.api import load, run_aggregator, run_client, simulate
-from fedmq.runtime.result import Result
+from fedmq.runtime.results.result import Result
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.torch.task import Task
 

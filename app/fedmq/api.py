@@ -12,7 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedmq.runtime.result import Result, read_summary
+from fedmq.runtime.results.result import Result, read_summary
 from fedmq_shared.config import roles
 from fedmq_shared.errors import InputError
 from fedmq_shared.torch.task import Task

@@ -23,7 +23,7 @@ from support import (
 import fedmq
 from fedmq.client.joining import join
 from fedmq.models.saved import load_model
-from fedmq.runtime.run_files import load_schema
+from fedmq.runtime.results.run_files import load_schema
 from fedmq.runtime.serving import serve
 from fedmq.site.live import run_site
 from fedmq_broker.local.broker import LocalBroker

@@ -111,7 +111,7 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     from fedmq.models.predict import predictions
     from fedmq.reporting import tabulate
     from fedmq.reporting.progress import quietly
-    from fedmq.runtime.run_files import SETTINGS_FILE
+    from fedmq.runtime.results.run_files import SETTINGS_FILE
 
     check_output(Path("/dev/stdout"), file)
     deployed = saved.load_deployed(run, model)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedmq.runtime.run_files import save_description, save_model
+from fedmq.runtime.results.run_files import save_description, save_model
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.layout import Layout, Weights

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from fedmq.cluster.connection import connect
 from fedmq.cluster.inputs import NAMING_FILES, Files, Inputs, read_folder, write_folder
 from fedmq.cluster.runner import Outcome, Runner
-from fedmq.runtime.run_files import SETTINGS_FILE, load_schema, save_description
+from fedmq.runtime.results.run_files import SETTINGS_FILE, load_schema, save_description
 from fedmq_shared.config.loading import checked, read_toml, revised
 from fedmq_shared.config.roles import SIMULATION
 from fedmq_shared.config.settings import Settings, Watching

@@ -19,7 +19,7 @@ from fedmq.experiments.variants import Variants, check_outputs, keys_set_by
 from fedmq.reporting import charts
 from fedmq.reporting.progress import quietly
 from fedmq.reporting.tabulate import markdown, mean_and_std, save_csv
-from fedmq.runtime.result import read_summary
+from fedmq.runtime.results.result import read_summary
 from fedmq.simulator.clock import simulated_run_id
 from fedmq_aggregator.storage import database
 from fedmq_shared.config.loading import as_begun, checked, read_toml, resolve, revised

@@ -9,8 +9,8 @@ from fedmq.client.final_model import FinalModelKeeper
 from fedmq.data.split import Split
 from fedmq.models.registry import named_task
 from fedmq.runtime.profiles import ClientProfile, assign_profiles
-from fedmq.runtime.result import Result
-from fedmq.runtime.run_files import is_legacy
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.run_files import is_legacy
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.simulator.simulation import ClientSpec, Simulation, open_simulation
 from fedmq.simulator.sites import open_sites

@@ -14,8 +14,8 @@ from typing import Self
 from fedmq.runtime.federation import Federation
 from fedmq.runtime.process import core_count
 from fedmq.runtime.profiles import ClientProfile
-from fedmq.runtime.result import Result
-from fedmq.runtime.run_files import SETTINGS_FILE
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.run_files import SETTINGS_FILE
 from fedmq.runtime.server_app import ServerApp, open_live
 from fedmq_broker.local.broker import LocalBroker
 from fedmq_broker.local.process import Child

@@ -15,9 +15,9 @@ from fedmq.reporting import progress
 from fedmq.reporting.curves import TensorBoard, progress_bar
 from fedmq.reporting.dashboard.sidecar import dashboard_beside
 from fedmq.runtime.preflight import check_fit, check_settings
-from fedmq.runtime.result import Result
-from fedmq.runtime.result_files import ResultFiles
-from fedmq.runtime.run_files import SETTINGS_FILE, save_description
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.result_files import ResultFiles
+from fedmq.runtime.results.run_files import SETTINGS_FILE, save_description
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.tuning import TuningWatcher, retuned
 from fedmq.user_code.guards import PlugInError

@@ -13,8 +13,8 @@ from fedmq.data.split import Split
 from fedmq.models.registry import named_task
 from fedmq.runtime.exchange import exchange
 from fedmq.runtime.federation import named_spec
-from fedmq.runtime.result import Result
-from fedmq.runtime.run_files import is_legacy, load_schema
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.run_files import is_legacy, load_schema
 from fedmq.runtime.server_app import aggregate
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.records import by_number

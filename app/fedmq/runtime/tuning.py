@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmq.runtime.run_files import SETTINGS_FILE
+from fedmq.runtime.results.run_files import SETTINGS_FILE
 from fedmq_aggregator.server.admission import budget_fault
 from fedmq_aggregator.storage.database import Database
 from fedmq_shared.config.loading import read_toml, resolve, revised, write_toml

@@ -11,7 +11,7 @@ import numpy as np
 from fedmq.client.app import ClientApp
 from fedmq.client.equipment import Equipment
 from fedmq.runtime.profiles import ClientProfile
-from fedmq.runtime.result import Result
+from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.simulator.clock import Clock, simulated_run_id

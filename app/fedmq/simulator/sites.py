@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from fedmq.runtime.result import Result
+from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.simulator.clock import simulated_run_id

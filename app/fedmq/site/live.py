@@ -11,8 +11,8 @@ from fedmq.data.paths import read_records
 from fedmq.models.registry import named_task
 from fedmq.runtime.exchange import exchange
 from fedmq.runtime.profiles import profile_of
-from fedmq.runtime.result import Result
-from fedmq.runtime.run_files import load_schema
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.run_files import load_schema
 from fedmq.runtime.server_app import ServerApp, open_live
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.serving import collect_schemas

@@ -2,7 +2,7 @@ import pytest
 from support import LINEAR, blobs, tiny
 
 import fedmq
-from fedmq.runtime.run_files import SETTINGS_FILE, save_description
+from fedmq.runtime.results.run_files import SETTINGS_FILE, save_description
 from fedmq_shared.config import roles
 from fedmq_shared.config.loading import resolve
 

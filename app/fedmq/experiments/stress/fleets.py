@@ -7,7 +7,7 @@ from fedmq.experiments.stress.scenario import Scenario
 from fedmq.experiments.stress.timeline import TimelinePlayer
 from fedmq.runtime.federation import Federation
 from fedmq.runtime.launcher import open_launch
-from fedmq.runtime.result import Result
+from fedmq.runtime.results.result import Result
 from fedmq.simulator.hosts import Hardware
 from fedmq.simulator.simulation import Simulation
 from fedmq_broker.local.broker import LOOPBACK

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from fedmq.reporting.dashboard import queries
 from fedmq.reporting.dashboard.devices import Cell, Device, round_cells
-from fedmq.runtime.run_files import SETTINGS_FILE
+from fedmq.runtime.results.run_files import SETTINGS_FILE
 from fedmq.simulator.clock import simulated_run_id
 from fedmq_aggregator.records import Change, Entry, by_number
 from fedmq_aggregator.state import ClientRecord, ServerState

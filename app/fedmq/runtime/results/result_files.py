@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedmq.data.forecast import forecast_errors
-from fedmq.runtime.best_model import LAST_FILE, BestModel
-from fedmq.runtime.result import Result
-from fedmq.runtime.run_files import save_description, save_model
+from fedmq.runtime.results.best_model import LAST_FILE, BestModel
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.results.run_files import save_description, save_model
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.evaluation.central import Evaluator
 from fedmq_aggregator.evaluation.federated import pooled

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fedmq.runtime.run_files import save_model
+from fedmq.runtime.results.run_files import save_model
 from fedmq_aggregator.interfaces import Score
 from fedmq_aggregator.storage.store import Store
 from fedmq_shared.storage import read_tensors
