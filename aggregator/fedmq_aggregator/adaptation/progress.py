@@ -26,10 +26,14 @@ class Progress:
         return self._steps_overfitting >= OVERFIT_STEPS
 
     @property
+    def is_learning(self) -> bool:
+        """Whether the loss or the accuracy has improved of late."""
+        return self._steps_without_gain < PATIENCE
+
+    @property
     def participation(self) -> float:
         """The share of clients to aim for: nearly all while they buy accuracy, and then fewer."""
-        is_learning = self._steps_without_gain < PATIENCE
-        return LEARNING_PARTICIPATION if is_learning else STALLED_PARTICIPATION
+        return LEARNING_PARTICIPATION if self.is_learning else STALLED_PARTICIPATION
 
     def observe(self, score: Score) -> None:
         loss, accuracy = -score.quality, score.balanced or score.accuracy

@@ -14,6 +14,7 @@ from fedmq_shared.protocol.messages import RewardTerms
 
 AIM = 0.8  # of the budget, since single rounds scatter about the mean
 HARD_AIM = 1.5  # of a hard budget: with a short queue, admission always has someone to admit
+GROWTH_AIM = 0.5  # of the budget: a load that grows by choice stays well clear of a rise in β
 ALPHA_DECAY = 0.8
 MIN_JOINERS = 2
 FIRST_BONUS = 1.0  # twice a usual device's costs, so that nearly all join from the start
@@ -61,6 +62,13 @@ class RewardController:
     def compression_factor(self) -> float:
         """How many times fewer entries the codec should send, to ease communication."""
         return min(math.exp(2 * self._integrals["communication"]), MAX_COMPRESSION_FACTOR)
+
+    @property
+    def headroom(self) -> float:
+        """How many times the last round's load the budget can spare; 0 while β is raised."""
+        if self._integrals["communication"]:
+            return 0.0
+        return GROWTH_AIM * (self._control.budget or math.inf) / max(self._last_demand, 1.0)
 
     @property
     def is_overloaded(self) -> bool:

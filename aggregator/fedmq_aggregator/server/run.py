@@ -266,9 +266,11 @@ class Run:
         self._fedfa_evidence.observe(entries)
         if self._site:
             self._site.add(entries)
-        if state.accuracy is not None:  # with no score, nothing shows that more bytes buy anything
-            self._densities.observe([upload.telemetry for upload in uploads if upload.telemetry])
         changes = self._retuned + self.controller.adjust(self._signals(round_, traffic))
+        if state.accuracy is not None:  # with no score, nothing shows that more bytes buy anything
+            reports = [upload.telemetry for upload in uploads if upload.telemetry]
+            headroom = self.controller.headroom if self._progress.is_learning else 0.0
+            self._densities.observe(round_.number, reports, headroom)
         self._retuned = []
         self._warn_of_overload()
         devices = pooled(self.evaluation.results)

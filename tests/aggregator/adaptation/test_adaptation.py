@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from support import LINEAR, blobs, entries, tiny
@@ -57,14 +59,38 @@ def test_overfitting_takes_a_lasting_rise_and_is_remembered():
     assert progress_after([1, 2, 2, 2, 0.5]).has_overfitted
 
 
-def test_density_follows_the_median_report_within_bounds():
-    def after(*shares):
-        controller = DensityController()
-        for _ in range(20):
-            controller.observe([Telemetry(0, 0, 0, 0, 0, 0, None, None, s) for s in shares])
-        return controller.density
+def density_after(*shares, first_round=1, headroom=math.inf):
+    controller = DensityController()
+    reports = [Telemetry(0, 0, 0, 0, 0, 0, None, None, share) for share in shares]
+    for round_ in range(first_round, first_round + 20):
+        controller.observe(round_, reports, headroom)
+    return controller.density
 
-    assert (after(0.1, 0.1, 1), after(0, 0.9, 0.9), after(None)) == (0.08, 0.015, 0.02)
+
+def test_density_follows_the_median_report_within_bounds():
+    densities = density_after(0.1, 0.1, 1), density_after(0, 0.9, 0.9), density_after(None)
+    assert densities == (0.08, 0.015, 0.02)
+
+
+def test_a_long_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
+    assert density_after(0.55) == 0.015
+    assert density_after(0.55, first_round=31) == 0.08
+    assert density_after(0.55, first_round=31, headroom=0) == 0.015
+    assert density_after(0.55, first_round=31, headroom=1.01) == pytest.approx(0.02 * 1.01**20)
+
+
+def test_a_generous_budget_costs_no_density_and_a_tight_one_is_kept(monkeypatch):
+    monkeypatch.setattr("fedmq_aggregator.adaptation.density.EARLY_ROUNDS", 4)
+    wide = fedmq.Task(lambda: nn.Sequential(nn.Linear(400, 300), nn.ReLU(), nn.Linear(300, 3)))
+
+    def loads(**values):
+        result = tiny(task=wide, shape=(400,), rounds=12, learning_rate=1e-3, **values).simulate()
+        return [row["bytes"] for row in result.summary["rounds"]]
+
+    free = loads()
+    assert min(free[-4:]) > 1.5 * free[3]
+    assert loads(budget=10**9) == free
+    assert max(loads(budget=round(1.5 * free[3]))[4:]) < 1.5 * free[3]
 
 
 @pytest.mark.parametrize(("convolution", "shape"), [(nn.Conv2d, (1, 4, 4)), (nn.Conv1d, (1, 6))])
