@@ -33,6 +33,7 @@ PARTS: dict[str, Callable[[Context], str]] = {
     "epsilon": privacy.by_epsilon,
     "audit": privacy.audit,
     "fedfa": choices.fedfa,
+    "long-office": choices.long_office,
     "fleet": choices.changing_fleet,
     "link": against_flower.slow_link,
     "counters": against_flower.counters,

@@ -25,24 +25,32 @@ def fedfa(context: Context) -> str:
     chosen = {name: suite[name] for name in ("office", "har", "cifar10-small")}
     chosen["spoken-cnn"] = SuiteJob({**suite["spoken-digits"].settings, "model": "cnn"})
     chosen["tiny-clients"] = SuiteJob({"samples": 400, "clients": 100, "partition": "iid"})
-    rows = []
-    for name, job in chosen.items():
-        plain = {**job.settings, "augment": "none"}
-        none = context.runs(f"suite/{name}/no-fedfa", SEEDS[:3], plain, job.build)
-        auto = context.runs(f"suite/{name}/defaults", SEEDS[:3], job.settings, job.build)
-        counts = (
-            sum(len(r[k]) for run in auto for r in run["rounds"]) for k in ("augmented", "joined")
-        )
-        share = f"{next(counts) / next(counts):.0%}"
-        rows.append(
-            {
-                "job": name,
-                "none": test_accuracy(none),
-                "auto": test_accuracy(auto),
-                "joins with FedFA": share,
-            }
-        )
-    return markdown(rows)
+    return markdown([_with_and_without(context, name, job) for name, job in chosen.items()])
+
+
+def long_office(context: Context) -> str:
+    """The same on Office for 150 rounds, as in docs/papers.md."""
+    data = context.data_folders["data"]
+    if data is None:
+        return NO_DATA
+    job = SuiteJob({**jobs(data, context.out / "suite")["office"].settings, "rounds": 150})
+    return markdown([_with_and_without(context, "long-office", job)])
+
+
+def _with_and_without(context: Context, name: str, job: SuiteJob) -> dict[str, Any]:
+    plain = {**job.settings, "augment": "none"}
+    none = context.runs(f"suite/{name}/no-fedfa", SEEDS[:3], plain, job.build)
+    auto = context.runs(f"suite/{name}/defaults", SEEDS[:3], job.settings, job.build)
+    augmented, joined = (
+        sum(len(row[key]) for run in auto for row in run["rounds"])
+        for key in ("augmented", "joined")
+    )
+    return {
+        "job": name,
+        "none": test_accuracy(none),
+        "auto": test_accuracy(auto),
+        "joins with FedFA": f"{augmented / joined:.0%}",
+    }
 
 
 def changing_fleet(context: Context) -> str:

@@ -252,7 +252,7 @@ def budget(context: Context) -> str:
     for name, values in variants.items():
         runs = [
             _threshold_step(context.settings(**SKEWED_FASHION, **values, seed=s, budget=LIFTED))
-            for s in SEEDS
+            for s in SEEDS[:3]
         ]
         loads = np.array(
             [[r["bytes"] / r["budget"] for r in run[DROP - 1 : LIFT - 1]] for run in runs]
