@@ -35,6 +35,7 @@ PARTS: dict[str, Callable[[Context], str]] = {
     "fedfa": choices.fedfa,
     "long-office": choices.long_office,
     "fleet": choices.changing_fleet,
+    "slow-owner": choices.slow_owner,
     "link": against_flower.slow_link,
     "counters": against_flower.counters,
     "cpu": against_flower.cpu,

@@ -4,8 +4,12 @@ import math
 import statistics
 from typing import Any
 
+import numpy as np
+import torch
+
+import fedmq
 from benchmarks.context import NO_DATA, SKEWED_FASHION, Context, rounds_until_near, test_accuracy
-from benchmarks.learning.jobs import SuiteJob, jobs
+from benchmarks.learning.jobs import OWNED_CLASS, SuiteJob, jobs, with_sole_owner
 from benchmarks.learning.suite import FEDAVG
 from fedmq.experiments.compare import Summary, uploads
 from fedmq.reporting.tabulate import markdown, mean_and_std
@@ -68,6 +72,31 @@ def changing_fleet(context: Context) -> str:
         runs = context.runs(folder, SEEDS, CHANGING | {"policy": policy})
         ledgers = [_entries(context, folder, seed) for seed in SEEDS]
         rows.append({"policy": policy} | _costs(runs, ledgers, fedavg))
+    return markdown(rows)
+
+
+def slow_owner(context: Context) -> str:
+    """Whether a class is learned when its only owner is 8 times slower than the rest."""
+    job = SKEWED_FASHION | {"rounds": 60, "slow": "1:8"}
+    test = with_sole_owner(context.settings(**job)).spec.test
+    assert test
+    inputs = torch.as_tensor(test.batch(np.flatnonzero(test.labels == OWNED_CLASS))[0])
+    rows = []
+    variants: dict[str, dict[str, Any]] = {"dqn": {}, "always": {"policy": "always"}}
+    for name, values in (variants | {"fedavg": FEDAVG}).items():
+        runs = context.runs(f"slow-owner/{name}", SEEDS, job | values, with_sole_owner)
+        models = (fedmq.load(context.out / f"slow-owner/{name}/seed-{s}").model for s in SEEDS)
+        recalls = [100 * (m(inputs).argmax(1) == OWNED_CLASS).numpy().mean() for m in models]
+        sent = [sum("client-0" in row["uploads"] for row in run["rounds"]) for run in runs]
+        rows.append(
+            {
+                "policy": name,
+                "recall of its class, %": mean_and_std(recalls, 1),
+                "its uploads": mean_and_std(sent, 0),
+                "test accuracy, %": test_accuracy(runs),
+                "seconds": mean_and_std([run["seconds"] for run in runs], 0),
+            }
+        )
     return markdown(rows)
 
 

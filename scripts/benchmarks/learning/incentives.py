@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.context import SKEWED_FASHION, Context, test_accuracy
+from benchmarks.learning.jobs import with_sole_owner
 from fedmq.experiments.compare import Summary, compute_seconds, uploads
 from fedmq.experiments.game import play
 from fedmq.plugins import ClientUpdate, StepEvaluator
@@ -20,7 +21,6 @@ from fedmq_aggregator.aggregation.weighting import DEFAULT_COUNT_CAP
 from fedmq_aggregator.incentives.valuation import VALUATIONS
 from fedmq_aggregator.records import ClosedRound
 from fedmq_shared.config.settings import Settings
-from fedmq_shared.dataset import ArrayDataset
 
 SEEDS = range(5)
 BAD = SKEWED_FASHION | {"bad": ["shifted-labels:4"]}
@@ -103,18 +103,6 @@ def _pay_row(subject: str, theirs: list[float], usual: list[float]) -> dict[str,
     }
 
 
-def _with_sole_owner(settings: Settings) -> Federation:
-    """client-0 keeps its share, and also gets every example of class 9."""
-    federation = Federation.named(settings)
-    shares = [share for share in federation.shards if isinstance(share, ArrayDataset)]
-    values, labels = (np.concatenate([getattr(s, k) for s in shares]) for k in ("values", "labels"))
-    owners = np.repeat(np.arange(len(shares)), [len(share) for share in shares])
-    owners[labels == 9] = 0
-    pool = ArrayDataset(values, labels, shares[0].mean, shares[0].spread)
-    dealt = [pool.subset(np.flatnonzero(owners == client)) for client in range(len(shares))]
-    return replace(federation, shards=dealt)
-
-
 def _without_validation(settings: Settings) -> Federation:
     federation = Federation.named(settings)
     return replace(federation, bare_spec=replace(federation.bare_spec, validation=None))
@@ -160,7 +148,7 @@ def cheats(context: Context) -> str:
         rows.append(
             _against_median(f"{kind}, with no validation data", runs, _names(runs[0], kind))
         )
-    owners = context.runs("forced-sole-owner", SEEDS, FORCED, _with_sole_owner)
+    owners = context.runs("forced-sole-owner", SEEDS, FORCED, with_sole_owner)
     rows.append(_against_median("a class's sole owner", owners, {"client-0"}))
     return markdown(rows)
 

@@ -12,6 +12,7 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import ArrayDataset
 
 HAR_TEST_PEOPLE = "2,4,9,10,12,13,18,20,24"
+OWNED_CLASS = 9
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ def jobs(data: Path, scratch: Path) -> dict[str, SuiteJob]:
         "office": SuiteJob(file("office-caltech10.npz", samples=384, rounds=40), is_set_aside=True),
         "beijing": SuiteJob(air, is_set_aside=True),
     }
+
+
+def with_sole_owner(settings: Settings) -> Federation:
+    """client-0 keeps its share, and also gets every example of OWNED_CLASS."""
+    federation = Federation.named(settings)
+    shares = [share for share in federation.shards if isinstance(share, ArrayDataset)]
+    values, labels = (np.concatenate([getattr(s, k) for s in shares]) for k in ("values", "labels"))
+    owners = np.repeat(np.arange(len(shares)), [len(share) for share in shares])
+    owners[labels == OWNED_CLASS] = 0
+    pool = ArrayDataset(values, labels, shares[0].mean, shares[0].spread)
+    dealt = [pool.subset(np.flatnonzero(owners == client)) for client in range(len(shares))]
+    return replace(federation, shards=dealt)
 
 
 def _one_large_four_small(settings: Settings) -> Federation:
