@@ -13,6 +13,7 @@ from benchmarks.learning.jobs import OWNED_CLASS, SuiteJob, jobs, with_sole_owne
 from benchmarks.learning.suite import FEDAVG
 from fedmq.experiments.compare import Summary, uploads
 from fedmq.reporting.tabulate import markdown, mean_and_std
+from fedmq.runtime.federation import Federation
 from fedmq_aggregator.records import Entry
 from fedmq_aggregator.storage.database import Database
 
@@ -71,26 +72,28 @@ def changing_fleet(context: Context) -> str:
         folder = f"fleet/{policy.partition(':')[0]}"
         runs = context.runs(folder, SEEDS, CHANGING | {"policy": policy})
         ledgers = [_entries(context, folder, seed) for seed in SEEDS]
-        rows.append({"policy": policy} | _costs(runs, ledgers, fedavg))
+        worst = mean_and_std(list(map(min, _recalls(context, folder))), 0)
+        rows.append({"policy": policy, **_costs(runs, ledgers, fedavg), "worst class, %": worst})
     return markdown(rows)
 
 
 def slow_owner(context: Context) -> str:
     """Whether a class is learned when its only owner is 8 times slower than the rest."""
     job = SKEWED_FASHION | {"rounds": 60, "slow": "1:8"}
-    test = with_sole_owner(context.settings(**job)).spec.test
-    assert test
-    inputs = torch.as_tensor(test.batch(np.flatnonzero(test.labels == OWNED_CLASS))[0])
+    variants: dict[str, dict[str, Any]] = {
+        "defaults": {},
+        "always": {"policy": "always"},
+        "sync": {"mode": "sync"},
+        "fedavg": FEDAVG,
+    }
     rows = []
-    variants: dict[str, dict[str, Any]] = {"dqn": {}, "always": {"policy": "always"}}
-    for name, values in (variants | {"fedavg": FEDAVG}).items():
+    for name, values in variants.items():
         runs = context.runs(f"slow-owner/{name}", SEEDS, job | values, with_sole_owner)
-        models = (fedmq.load(context.out / f"slow-owner/{name}/seed-{s}").model for s in SEEDS)
-        recalls = [100 * (m(inputs).argmax(1) == OWNED_CLASS).numpy().mean() for m in models]
+        recalls = [each[OWNED_CLASS] for each in _recalls(context, f"slow-owner/{name}")]
         sent = [sum("client-0" in row["uploads"] for row in run["rounds"]) for run in runs]
         rows.append(
             {
-                "policy": name,
+                "variant": name,
                 "recall of its class, %": mean_and_std(recalls, 1),
                 "its uploads": mean_and_std(sent, 0),
                 "test accuracy, %": test_accuracy(runs),
@@ -98,6 +101,16 @@ def slow_owner(context: Context) -> str:
             }
         )
     return markdown(rows)
+
+
+def _recalls(context: Context, folder: str) -> list[list[float]]:
+    """For each seed's model of Skewed Fashion, the percentage of each class that it gets right."""
+    test = Federation.named(context.settings(**SKEWED_FASHION)).spec.test
+    assert test
+    inputs, labels = test.batch(np.arange(len(test)))
+    models = (fedmq.load(context.out / folder / f"seed-{seed}").model for seed in SEEDS)
+    hits = (model(torch.as_tensor(inputs)).argmax(1).numpy() == labels for model in models)
+    return [(100 * np.bincount(labels, right) / np.bincount(labels)).tolist() for right in hits]
 
 
 def _entries(context: Context, folder: str, seed: int) -> list[Entry]:
