@@ -26,6 +26,7 @@ REPLAY_SIZE, REPLAY_STEPS, BATCH = 64, 16, 32
 GAIN_DECAY = 0.93  # with each skip
 RECENCY = 0.85  # a sample is drawn this much less often than the one after it
 LINK_PERSISTENCE = 0.85  # the chance that a link is as it was a round ago
+LOAD_DECAY = 0.9  # a load that lasts some ten rounds starts to count as usual
 
 _OUTCOME_DECAY = 0.7
 _STATE_SIZE = 19
@@ -46,6 +47,7 @@ class DQNPolicy:
         self._choices = np.zeros(1, np.int64)
         self._outcomes = np.zeros(1, np.int64)
         self._own_reward = np.zeros(1, np.int64)  # whether a user's rule set the last pay
+        self._usual_load = np.ones(1)
         self._link_belief = 0.0  # that the last join's link still holds
         self._last_prices: Prices | None = None
 
@@ -56,6 +58,9 @@ class DQNPolicy:
         self.q_values = self.values(observation)
         action = self._explored(self.q_values, prices)
         self._link_belief *= LINK_PERSISTENCE
+        self._usual_load[0] = min(
+            prices.slowdown, ema(self._usual_load[0], prices.slowdown, LOAD_DECAY)
+        )
         self._choices += 1
         if action == SKIP:
             self._forget()
@@ -96,6 +101,7 @@ class DQNPolicy:
             "choices": self._choices,
             "outcomes": self._outcomes,
             "own_reward": self._own_reward,
+            "usual_load": self._usual_load,
         }
 
     def _forget(self) -> None:
@@ -119,7 +125,8 @@ class DQNPolicy:
 
     def _prices(self, observation: Observation) -> Prices:
         last_link = float(self._replay[0, 1, COMMUNICATION])
-        return Prices(observation, last_link, self._link_belief, bool(self._own_reward[0]))
+        usual_load, own_reward = float(self._usual_load[0]), bool(self._own_reward[0])
+        return Prices(observation, last_link, self._link_belief, usual_load, own_reward)
 
     def _replay_under(self, prices: Prices) -> None:
         count = REPLAY_STEPS * BATCH

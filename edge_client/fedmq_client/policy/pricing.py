@@ -21,10 +21,16 @@ class Prices:
     """One round's terms, and the device's condition in it.
 
     `last_link` is the C of the last join, and `link_belief` the chance that it still holds.
+    `usual_load` is the load that the device has had for so long that waiting will not end it.
     """
 
     def __init__(
-        self, observation: Observation, last_link: float, link_belief: float, own_reward: bool
+        self,
+        observation: Observation,
+        last_link: float,
+        link_belief: float,
+        usual_load: float,
+        own_reward: bool,
     ) -> None:
         self.observation = observation
         terms = observation.terms
@@ -34,6 +40,7 @@ class Prices:
         if own_reward:  # a user's rule cannot be applied afresh, so its pay is replayed as it was
             self.terms = self.terms._replace(alpha=1.0, base_bonus=0.0, seldom_bonus=0.0)
         self.slowdown = max(1.0, observation.load)
+        self._passing_load = max(0.0, self.slowdown - usual_load)
         self._last_link, self._link_belief = last_link, link_belief
         is_draining = observation.battery is not None and not observation.plugged_in
         self._scarcity = 2 - (observation.battery or 0) / 100 if is_draining else 1.0
@@ -60,9 +67,10 @@ class Prices:
     def _contention(self, compute: Number) -> Number:
         """Each process that shares the core also waits, so L counts again for each of them.
 
-        Only the part over the usual L does, or clients that share a machine would all quit.
+        Only a passing load counts, and only on the part over the usual L. Otherwise clients that
+        share a machine would quit, those with most data first.
         """
-        extra: Number = (self.slowdown - 1) * np.maximum(0, compute - USUAL_COST)
+        extra: Number = self._passing_load * np.maximum(0, compute - USUAL_COST)
         return extra
 
 

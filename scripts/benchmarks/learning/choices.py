@@ -131,6 +131,7 @@ def _costs(
     return {
         "device seconds to the target, by seed": ", ".join(f"{cost:.0f}" for cost in costs),
         "mean": f"{statistics.fmean(costs):.0f}",
+        "pay": mean_and_std([sum(entry.pay for entry in ledger) for ledger in ledgers], 0),
         "payoff": mean_and_std([sum(entry.payoff for entry in ledger) for ledger in ledgers], 0),
         "uploads": mean_and_std([uploads(run) for run in runs], 0),
         "test accuracy, %": test_accuracy(runs),

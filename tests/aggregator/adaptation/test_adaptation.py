@@ -79,7 +79,9 @@ def test_a_long_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
     assert density_after(0.55, first_round=31, headroom=1.01) == pytest.approx(0.02 * 1.01**20)
 
 
-def test_a_generous_budget_costs_no_density_and_a_tight_one_is_kept(monkeypatch):
+def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_generous_budget(
+    monkeypatch,
+):
     monkeypatch.setattr("fedmq_aggregator.adaptation.density.EARLY_ROUNDS", 4)
     wide = fedmq.Task(lambda: nn.Sequential(nn.Linear(400, 300), nn.ReLU(), nn.Linear(300, 3)))
 
@@ -91,6 +93,8 @@ def test_a_generous_budget_costs_no_density_and_a_tight_one_is_kept(monkeypatch)
     assert min(free[-4:]) > 1.5 * free[3]
     assert loads(budget=10**9) == free
     assert max(loads(budget=round(1.5 * free[3]))[4:]) < 1.5 * free[3]
+    monkeypatch.setattr("fedmq_aggregator.adaptation.progress.PATIENCE", 0)
+    assert max(loads()[4:]) < 1.5 * free[3]
 
 
 @pytest.mark.parametrize(("convolution", "shape"), [(nn.Conv2d, (1, 4, 4)), (nn.Conv1d, (1, 6))])

@@ -15,7 +15,7 @@ from fedmq_shared.protocol.messages import RewardTerms
 TERMS = RewardTerms(0.5, 0.3, 0.2, 0.6, 0.0, 0.5)
 
 
-def late_actions(terms=TERMS, *, shared_load=0.0, **condition):
+def late_actions(terms=TERMS, *, shared_load=0.0, size=1, rounds=slice(30, None), **condition):
     """What a device does once it has learned, over 20 usual rounds, that a round gains 0.3."""
     rng = np.random.default_rng(0)
     policy, actions = DQNPolicy(np.array([50, 50]), rng), []
@@ -27,10 +27,10 @@ def late_actions(terms=TERMS, *, shared_load=0.0, **condition):
         actions.append(action := policy.choose(now))
         if action != "skip":
             fedfa = action == "train-fedfa"
-            compute = 1.0 if shared_load else np.log2(1 + max(1, now.load))
+            compute = np.log2(1 + (size if shared_load else max(1, now.load)))
             gain = 0.3 + fedfa * (now.fedfa_advantage or 0)
             policy.learn(Outcome(round_, True, gain, 1.0, compute, 0, 0, augmented=fedfa))
-    return actions[30:]
+    return actions[rounds]
 
 
 @pytest.mark.parametrize(
@@ -48,14 +48,16 @@ def test_the_dqn_takes_the_action_that_pays(condition, action):
     assert late_actions(**condition).count(action) >= 25
 
 
-def test_a_busy_device_waits_even_for_a_bonus_that_covers_its_own_cost():
-    generous = TERMS._replace(base_bonus=2.0)  # at a load of 8, β·C + γ·L is 0.3 + 0.2·log₂9 = 0.93
-    assert late_actions(generous, load=8.0).count("skip") >= 25
+def test_a_busy_device_waits_even_for_a_bonus_that_covers_its_own_cost_but_not_for_ever():
+    generous = TERMS._replace(base_bonus=1.5)  # at a load of 8, β·C + γ·L is 0.3 + 0.2·log₂9 = 0.93
+    actions = late_actions(generous, load=8.0, rounds=slice(20, None))
+    assert actions[:8].count("skip") >= 7 and actions[-10:].count("skip") <= 1
 
 
-def test_clients_that_load_one_machine_together_go_on_training():
-    terms = TERMS._replace(base_bonus=1.0)
-    assert late_actions(terms, shared_load=5.0).count("train-plain") >= 25
+@pytest.mark.parametrize("size", [1, 6])
+def test_clients_that_load_one_machine_together_go_on_training(size):
+    terms = TERMS._replace(base_bonus=1.0, seldom_bonus=3.0)  # as a run starts
+    assert late_actions(terms, shared_load=5.0, size=size).count("train-plain") >= 25
 
 
 def test_only_the_ratios_of_the_terms_matter():

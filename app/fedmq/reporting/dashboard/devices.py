@@ -14,6 +14,7 @@ _SKIP_NOTES = {
     "bytes": "it has used its bytes for the day",
     "privacy": "its privacy budget is spent",
     "memory": "a step does not fit its memory",
+    "busy": "its link, load or battery makes the round too dear",
 }
 
 

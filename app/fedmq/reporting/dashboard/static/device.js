@@ -35,6 +35,7 @@ function payExplanation(entry) {
 const actionText = ({ action, augmented }) => (augmented ? `${action} with FedFA` : action);
 
 function choiceReason({ action, reason, q_skip, q_join, q_fedfa, augmented }) {
+  if (reason === "busy") return "its link, load or battery made the round too dear";
   if (reason !== "policy") return `its owner's limit on ${reason}`;
   if (action === "declined") return "it chose to join, and got no place";
   if (q_join == null) return "a policy with no Q-values";
