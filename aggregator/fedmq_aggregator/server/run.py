@@ -51,6 +51,7 @@ from fedmq_shared.state_dict import Stateful, has_state
 log = logging.getLogger("fedmq")
 
 TOP_K_DENSITY = 0.02
+FAR_BEHIND = 5  # steps; a client this late adds too little to teach a class by itself
 PRIVATE_DENSITY = 0.5  # noise hides which entries matter, so many are sent coarsely
 
 
@@ -120,6 +121,7 @@ class Run:
         self._site = rules.site
         self._callbacks = rules.callbacks
         self._overloaded_at: int | None = None  # the budget that was last found to be out of reach
+        self._has_warned_of_slow = False
         self._retuned: list[Change] = []
         self._closing = threading.Lock()
         self._is_committed = True
@@ -273,6 +275,7 @@ class Run:
             self._densities.observe(round_.number, reports, headroom)
         self._retuned = []
         self._warn_of_overload()
+        self._warn_of_slow(entries)
         devices = pooled(self.evaluation.results)
         row = row_of(round_, traffic, offline, state, self.settings.budget, devices)
         closed = ClosedRound(row, choices_in(round_), changes, entries)
@@ -298,6 +301,17 @@ class Run:
                 "The load stays over the budget of %s, though β is at its bound. The run goes on "
                 "as near to it as it can. Raise --budget, or add --hard-budget.",
                 format_size(self.settings.budget or 0),
+            )
+
+    def _warn_of_slow(self, entries: Sequence[Entry]) -> None:
+        late = next((entry for entry in entries if entry.staleness >= FAR_BEHIND), None)
+        if late and self.settings.mode == "async" and not self._has_warned_of_slow:
+            self._has_warned_of_slow = True
+            log.warning(
+                "An update from %s came %d rounds late, as rounds do not wait for slow devices. "
+                "If it holds a class that no other device has, use --mode sync.",
+                late.client,
+                late.staleness,
             )
 
     def _call_back(self, closed: ClosedRound) -> None:

@@ -131,6 +131,12 @@ def test_a_slow_client_is_waited_for_once(tmp_path):
     assert sum("client-0" in row["joined"] for row in rows) >= 2
 
 
+@pytest.mark.parametrize(("mode", "warnings"), [("async", 1), ("sync", 0)])
+def test_the_owner_is_told_once_of_a_client_that_is_far_behind(caplog, mode, warnings):
+    tiny(4, slow="1:200", rounds=60, mode=mode).simulate()
+    assert caplog.text.count("An update from client-0 came") == warnings
+
+
 def test_a_resumed_run_keeps_the_rules_that_it_began_with(tmp_path):
     tiny(out=tmp_path, preset="frugal", rounds=2).simulate()
     with tiny(out=tmp_path, quorum=0.5).simulation() as simulation:
