@@ -155,7 +155,8 @@ def rejection_reason(
         return "it is empty"
     # Late in a run, honest updates look harmful now and then, so a good record earns some slack.
     slack = REPUTATION_SLACK * max(0.0, standing.reputation)
-    if scores.margin < limits.min_margin - slack:
+    # Teaching a class that the model has missed costs the others margin, but gains more in loss.
+    if scores.margin < min(limits.min_margin - slack, -(scores.descent or 0.0)):
         return "it contradicts the validation labels"
     if scores.replay > (
         limits.max_suspect_replay if standing.reputation < 0 else limits.max_replay

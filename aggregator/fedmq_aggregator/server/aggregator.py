@@ -169,6 +169,7 @@ class Aggregator:
             idle_until=now + idle_seconds * bool(self._empty_rounds),
             # The last round, so that nobody works unpaid; a metered one, to leave no room unused.
             awaits_all=last or settings.hard_budget,
+            needed=run.needed,
         )
         for client in sorted(sessions.online):
             self.clients.round.expect(client, sessions.by_client[client])

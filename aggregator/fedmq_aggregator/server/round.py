@@ -27,6 +27,8 @@ class OpenRound:
     """When it may close with nothing in it, so that idle clients cannot use up the rounds."""
     awaits_all: bool
     """Whether clients still at work on earlier rounds count among its joiners."""
+    needed: frozenset[str] = frozenset()
+    """Slow clients that are waited for all the same, if they can meet the deadline."""
     undecided: set[str] = field(default_factory=set)
     awaited: dict[str, int] = field(default_factory=dict)
     """The clients that owe a report, each with its number of examples."""
@@ -83,6 +85,8 @@ class OpenRound:
         largest = self._by_examples[-1][0] if self._by_examples and self.quorum is None else 0
         assert self.pace
         self._patient_until = self.opened_at + self.pace.allowance(largest)
+        if any(client in self.awaited for client in self.needed):
+            self._patient_until = math.inf
 
     def add_choice(self, client: str, choice: Join | Skip) -> None:
         self.undecided.discard(client)
@@ -105,7 +109,7 @@ class OpenRound:
         if working_on == self.number or (working_on and self.awaits_all):
             if client in self.applicants:
                 return
-            if self._is_slow(session):
+            if self._is_slow(client, session):
                 self.slow.add(client)
             else:
                 self.awaited[client] = session.hello.examples
@@ -130,9 +134,11 @@ class OpenRound:
         self.awaited.clear()
         self.slow.clear()
 
-    def _is_slow(self, session: Session) -> bool:
+    def _is_slow(self, client: str, session: Session) -> bool:
         if self.quorum is not None or self.awaits_all or self.pace is None:
             return False
+        if client in self.needed:
+            return self.opened_at + session.seconds > self.deadline
         return session.seconds > self.pace.allowance(session.hello.examples)
 
     @property

@@ -10,6 +10,7 @@ from typing import Protocol
 from fedmq_aggregator.adaptation.density import DensityController
 from fedmq_aggregator.adaptation.fedfa import FedFAEvidence
 from fedmq_aggregator.adaptation.momentum import MomentumSearch
+from fedmq_aggregator.adaptation.needed import NeededClients
 from fedmq_aggregator.adaptation.progress import Progress
 from fedmq_aggregator.aggregation.rules import FedAvg
 from fedmq_aggregator.aggregation.weighting import Weighting
@@ -115,6 +116,7 @@ class Run:
             if evaluator and settings.server_momentum is None
             else None,
         )
+        self._needed = NeededClients()
         self._progress = Progress()
         self._densities = DensityController()
         self._fedfa_evidence = FedFAEvidence()
@@ -183,6 +185,11 @@ class Run:
             return self.upstream.fedfa_advantage
         # The level of a signal often is its class, so there overfitting is no reason for FedFA.
         return self._fedfa_evidence.advantage(overfits=self._progress.has_overfitted and axes > 3)
+
+    @property
+    def needed(self) -> frozenset[str]:
+        """The slow clients that rounds wait for."""
+        return self._needed.names if self._can_find_needed else frozenset()
 
     @property
     def example_counts(self) -> dict[str, int]:
@@ -275,6 +282,8 @@ class Run:
             self._densities.observe(round_.number, reports, headroom)
         self._retuned = []
         self._warn_of_overload()
+        if self._can_find_needed:
+            self._needed.observe(entries)
         self._warn_of_slow(entries)
         devices = pooled(self.evaluation.results)
         row = row_of(round_, traffic, offline, state, self.settings.budget, devices)
@@ -304,12 +313,13 @@ class Run:
             )
 
     def _warn_of_slow(self, entries: Sequence[Entry]) -> None:
-        late = next((entry for entry in entries if entry.staleness >= FAR_BEHIND), None)
+        behind = (entry for entry in entries if entry.staleness >= FAR_BEHIND)
+        late = next((entry for entry in behind if entry.client not in self.needed), None)
         if late and self.settings.mode == "async" and not self._has_warned_of_slow:
             self._has_warned_of_slow = True
             log.warning(
-                "An update from %s came %d rounds late, as rounds do not wait for slow devices. "
-                "If it holds a class that no other device has, use --mode sync.",
+                "An update from %s came %d rounds late, as rounds are not waiting for it. "
+                "If a class that only it holds is not being learned, use --mode sync.",
                 late.client,
                 late.staleness,
             )
@@ -328,6 +338,14 @@ class Run:
         self.store.save(None, _those_with_state(sound))
         if failures:
             raise next(iter(failures.values()))
+
+    @property
+    def _can_find_needed(self) -> bool:
+        """Whether the wait is ours to choose, and ΔQ shows what a client's data is worth."""
+        settings = self.settings
+        has_gains = settings.valuation != "off" and settings.units == "relative"
+        is_free = settings.mode == "async" and settings.quorum is None
+        return is_free and has_gains and self.pipeline.evaluator is not None
 
     @property
     def _stop_terms(self) -> list[object]:
@@ -350,6 +368,7 @@ class Run:
             "controller": self.controller,
             "momentum": pipeline.momentum_search,
             "progress": self._progress,
+            "needed": self._needed,
             "density": self._densities,
             "fedfa evidence": self._fedfa_evidence,
             "evaluation": self.evaluation,

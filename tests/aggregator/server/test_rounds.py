@@ -9,6 +9,7 @@ from support import entries, tiny
 from fedmq import FedmqError
 from fedmq.runtime.server_app import open_aggregator
 from fedmq_aggregator.server import clients
+from fedmq_aggregator.server.run import Run
 from fedmq_shared.protocol.events import (
     Announce,
     Connected,
@@ -121,6 +122,21 @@ def test_sync_waits_for_all_until_the_deadline(desk):
     assert (d.closed, d.aggregator.wake_at) == (0, 60)
     d.feed(Tick(), 1)
     assert d.closed == 1
+
+
+@pytest.mark.parametrize(("seconds", "closed"), [(50, 1), (70, 2)])
+def test_a_needed_client_is_waited_for_if_it_can_meet_the_deadline(
+    desk, monkeypatch, seconds, closed
+):
+    monkeypatch.setattr(Run, "needed", frozenset("b"))
+    d = desk("ab", deadline=60)
+    d.join("ab")
+    d.report("a", after=1)
+    d.report("b", costs=COSTS._replace(train_seconds=seconds))
+    d.join("ab")
+    d.report("a", joined=2, after=1)
+    d.feed(Tick(), 58)
+    assert d.closed == closed
 
 
 def test_one_straggler_of_two_does_not_set_the_pace(desk):

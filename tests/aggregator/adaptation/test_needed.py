@@ -1,0 +1,56 @@
+"""Rounds wait for a slow client only if its data is needed."""
+
+import numpy as np
+import pytest
+from support import digits, entries
+
+from fedmq.runtime.federation import Federation
+from fedmq_aggregator.adaptation.needed import NeededClients
+from fedmq_aggregator.records import Entry
+
+
+def update(gain, staleness=0):
+    return [Entry(1, "a", 1, "accepted", staleness=staleness, gain=gain)]
+
+
+@pytest.mark.parametrize(
+    ("gain", "staleness", "names"), [(2, 1, {"a"}), (1.9, 9, set()), (4, 0, set())]
+)
+def test_only_a_late_update_with_a_large_gain_shows_need(gain, staleness, names):
+    needed = NeededClients()
+    needed.observe(update(gain, staleness))
+    assert needed.names == names
+
+
+def test_a_client_is_needed_until_twenty_updates_in_a_row_gain_little_also_across_a_resume():
+    needed = NeededClients()
+    for round_ in (update(4, 5), *[update(1)] * 19, update(4), *[update(1), []] * 19):
+        needed.observe(round_)
+    resumed = NeededClients()
+    resumed.load_state_dict(needed.state_dict())
+    assert resumed.names == {"a"}
+    resumed.observe(update(1))
+    assert not resumed.names
+
+
+def lateness_of_slow_client(*, is_sole_owner=True, **settings):
+    """The staleness of each update of client-0, but for any in the last round."""
+    whole = digits(clients=5, partition="iid", slow="1:6", policy="always", rounds=30, **settings)
+    slow, *rest = whole.shards
+    if is_sole_owner:
+        rest = [share.subset(np.flatnonzero(share.labels < 8)) for share in rest]
+    Federation.of(whole.bare_spec, [slow, *rest], whole.settings).simulate()
+    own = (entry for entry in entries(settings["out"]) if entry.client == "client-0")
+    return [entry.staleness for entry in own if entry.round < 30]
+
+
+def test_a_slow_sole_owner_is_waited_for_and_the_owner_is_told_once(tmp_path, caplog):
+    lateness = lateness_of_slow_client(out=tmp_path)
+    assert lateness[0] > 0 and lateness[-10:] == [0] * 10
+    assert caplog.text.count("Rounds now wait for client-0") == 1
+
+
+@pytest.mark.parametrize("change", [{"is_sole_owner": False}, {"quorum": 0.75}])
+def test_common_data_or_a_set_quorum_is_not_waited_for(tmp_path, caplog, change):
+    assert min(lateness_of_slow_client(out=tmp_path, **change)) > 0
+    assert "Rounds now wait" not in caplog.text
