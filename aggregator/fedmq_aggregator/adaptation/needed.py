@@ -13,10 +13,10 @@ PATIENCE = 20  # updates; while rounds wait, the model knows its data, so large 
 
 
 class NeededClients:
-    """Slow clients whose data teaches what nobody else's does.
+    """Slow clients whose data the model lacks.
 
     A late update is weighed down, and is seldom worth much. One that still gains twice the
-    usual shows that the model has been missing its data, as with the sole owner of a class.
+    usual suggests that the model has been missing its data, as with the sole owner of a class.
     """
 
     def __init__(self) -> None:
@@ -26,20 +26,22 @@ class NeededClients:
     def names(self) -> frozenset[str]:
         return frozenset(self._updates_left)
 
-    def observe(self, entries: Sequence[Entry]) -> None:
-        """Take a round's entries. A client is needed until PATIENCE updates in a row gain less."""
+    def observe(self, entries: Sequence[Entry], deadline: float) -> None:
+        """Take a round's entries. A client that cannot meet the deadline is not waited for."""
         for entry in entries:
-            client, left = entry.client, self._updates_left.pop(entry.client, 0)
-            if (left or entry.staleness) and entry.gain >= NEEDED_GAIN:
-                self._updates_left[client] = PATIENCE
-                if not left:
+            had = self._updates_left.pop(entry.client, 0)
+            shows_need = entry.gain >= NEEDED_GAIN and (had or entry.staleness)
+            left = PATIENCE if shows_need else had - 1
+            if left > 0 and entry.train_seconds + entry.transfer_seconds <= deadline:
+                self._updates_left[entry.client] = left
+                if not had:
                     log.warning(
-                        "Rounds now wait for %s. It is slow, but its data teaches what no other "
-                        "device's does. To go on without waiting, set --quorum.",
-                        client,
+                        "Rounds now wait for %s: it is slow, but its late update helped far more "
+                        "than most. To go on without it, set --quorum 0.75.",
+                        entry.client,
                     )
-            elif left > 1:
-                self._updates_left[client] = left - 1
+            elif had:
+                log.warning("Rounds no longer wait for %s.", entry.client)
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates_left": dict(self._updates_left)}

@@ -28,7 +28,7 @@ class OpenRound:
     awaits_all: bool
     """Whether clients still at work on earlier rounds count among its joiners."""
     needed: frozenset[str] = frozenset()
-    """Slow clients that are waited for all the same, if they can meet the deadline."""
+    """Slow clients that are waited for all the same, up to the deadline."""
     undecided: set[str] = field(default_factory=set)
     awaited: dict[str, int] = field(default_factory=dict)
     """The clients that owe a report, each with its number of examples."""
@@ -109,7 +109,7 @@ class OpenRound:
         if working_on == self.number or (working_on and self.awaits_all):
             if client in self.applicants:
                 return
-            if self._is_slow(client, session):
+            if self._is_slow(session) and client not in self.needed:
                 self.slow.add(client)
             else:
                 self.awaited[client] = session.hello.examples
@@ -134,11 +134,9 @@ class OpenRound:
         self.awaited.clear()
         self.slow.clear()
 
-    def _is_slow(self, client: str, session: Session) -> bool:
+    def _is_slow(self, session: Session) -> bool:
         if self.quorum is not None or self.awaits_all or self.pace is None:
             return False
-        if client in self.needed:
-            return self.opened_at + session.seconds > self.deadline
         return session.seconds > self.pace.allowance(session.hello.examples)
 
     @property

@@ -283,7 +283,7 @@ class Run:
         self._retuned = []
         self._warn_of_overload()
         if self._can_find_needed:
-            self._needed.observe(entries)
+            self._needed.observe(entries, self.settings.deadline)
         self._warn_of_slow(entries)
         devices = pooled(self.evaluation.results)
         row = row_of(round_, traffic, offline, state, self.settings.budget, devices)
@@ -319,7 +319,8 @@ class Run:
             self._has_warned_of_slow = True
             log.warning(
                 "An update from %s came %d rounds late, as rounds are not waiting for it. "
-                "If a class that only it holds is not being learned, use --mode sync.",
+                "If a class that only it holds is not being learned, use --mode sync, with a "
+                "--deadline that it can meet.",
                 late.client,
                 late.staleness,
             )

@@ -187,12 +187,14 @@ class Rounds(Group):
     )
     rounds: Positive = about(30, "How many rounds to run.")
     mode: Literal["async", "sync"] = about(
-        "async", "async does not wait for slow clients; sync waits for every client that joined."
+        "async",
+        "async waits for a slow client only if its data is needed; sync waits for every client "
+        "that joined.",
     )
     quorum: Annotated[Share, Field(gt=0)] | None = about(
         None,
         "Close a round once this share of the clients that joined it have reported. By default, it "
-        "waits for all but the slow.",
+        "waits for all but slow ones whose data is not needed.",
     )
     deadline: Duration = about(600.0, "The longest that a round stays open.")
     decision_window: Duration = about(

@@ -124,19 +124,13 @@ def test_sync_waits_for_all_until_the_deadline(desk):
     assert d.closed == 1
 
 
-@pytest.mark.parametrize(("seconds", "closed"), [(50, 1), (70, 2)])
-def test_a_needed_client_is_waited_for_if_it_can_meet_the_deadline(
-    desk, monkeypatch, seconds, closed
-):
+def test_a_needed_client_is_waited_for_until_the_deadline(desk, monkeypatch):
     monkeypatch.setattr(Run, "needed", frozenset("b"))
     d = desk("ab", deadline=60)
     d.join("ab")
     d.report("a", after=1)
-    d.report("b", costs=COSTS._replace(train_seconds=seconds))
-    d.join("ab")
-    d.report("a", joined=2, after=1)
     d.feed(Tick(), 58)
-    assert d.closed == closed
+    assert (d.closed, d.aggregator.wake_at) == (0, 60)
 
 
 def test_one_straggler_of_two_does_not_set_the_pace(desk):
