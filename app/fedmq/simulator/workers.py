@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.protocol.events import Work
+from fedmq_shared.tensors.blas import one_blas_thread
 from fedmq_shared.torch.process import all_seeded, random_state, seed_gpus, use_threads, uses_cuda
 from fedmq_shared.torch.task import Task
 
@@ -46,12 +48,15 @@ class Workers:
         self._seeding = Seeding()
 
     def __enter__(self) -> Self:
-        self._threads_before = use_threads(1)  # sums come out the same on any number of cores
+        # With one thread for each job, sums come out the same on any number of cores.
+        self._limits = ExitStack()
+        self._limits.callback(use_threads, use_threads(1))
+        self._limits.enter_context(one_blas_thread())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
-        use_threads(self._threads_before)
+        self._limits.close()
 
     def make_trainer(self, task: Task, data: Dataset, device: str) -> TorchTrainer:
         """A trainer for jobs that these workers run."""

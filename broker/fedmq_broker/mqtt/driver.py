@@ -13,6 +13,7 @@ from fedmq_broker.transport.node import Node, Packet
 from fedmq_shared.errors import FedmqError
 from fedmq_shared.protocol.events import Connected, Event, Finished, Tick, Work
 from fedmq_shared.protocol.topics import AGGREGATOR
+from fedmq_shared.tensors.blas import one_blas_thread
 
 _BACKSTOP = 1.0  # how late a wake-up may be when the wall clock jumps back under the alarm
 _MAX_WAIT = 3600.0
@@ -42,6 +43,7 @@ class LiveDriver:
         """Run until the role is done. `on_leaving` should make any running work return."""
         with ExitStack() as stack:
             stack.enter_context(limited_log())
+            stack.enter_context(one_blas_thread())
             worker = stack.enter_context(ThreadPoolExecutor(1, "fedmq-work"))
             stack.enter_context(self._link)
             stack.callback(on_leaving)
