@@ -10,6 +10,16 @@ from typing import Any, TextIO
 
 from fedmq_shared.storage import replacing
 
+# A spreadsheet may split on ; or a tab instead, and then pays no heed to the quotes of a field.
+_FORMULA_START = re.compile(
+    r"""
+    (?: ^ | (?<=[;\t\r\n]) )  # where a cell may begin
+    (?= [\ "]* [=+@-] )       # it would be a formula,
+    (?! \ * [+-] (?:[0-9]+\.?[0-9]* | \.[0-9]+) (?:[eE][+-]?[0-9]+)? \Z )  # and is no number
+    """,
+    re.VERBOSE,
+)
+
 
 def mean_and_std(values: Sequence[float], digits: int = 2) -> str:
     """Format values as their mean ± their sample standard deviation."""
@@ -32,7 +42,7 @@ def write_csv(rows: Iterable[Mapping[str, Any]], stream: TextIO) -> None:
     writer = csv.writer(stream, lineterminator="\n")
     for number, row in enumerate(rows):
         if not number:
-            writer.writerow(row)
+            writer.writerow(map(as_text_cell, row))
         writer.writerow(map(as_text_cell, row.values()))
 
 
@@ -44,10 +54,8 @@ def save_csv(rows: Iterable[Mapping[str, Any]], file: Path) -> None:
 
 
 def as_text_cell(value: object) -> object:
-    """Quote text that a spreadsheet would otherwise run as a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    is_formula = is_formula and not re.fullmatch(r"-[0-9]+", str(value))
-    return f"'{value}" if is_formula else value
+    """Put a ' before any text that a spreadsheet would otherwise run as a formula."""
+    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def print_table(rows: Sequence[dict[str, Any]], headings: dict[str, str], stream: TextIO) -> None:
