@@ -31,10 +31,13 @@ class Endpoint:
 
     @classmethod
     def parse(cls, url: str | None, credentials: Path | None = None) -> "Endpoint":
+        """The broker at `url`. With no scheme, it is under TLS if there is a login to protect."""
         if url is None:
             raise InputError("There is no broker to connect to. Add --broker mqtt://host:port.")
+        if "://" not in url:
+            url = f"mqtts://{url}" if credentials or "@" in url else f"mqtt://{url}"
         try:
-            parts = urlsplit(url if "://" in url else f"mqtt://{url}")
+            parts = urlsplit(url)
             if parts.scheme not in _PORTS or not parts.hostname or parts.port == 0:
                 raise ValueError
             parts.hostname.encode("idna")
@@ -61,7 +64,7 @@ class Endpoint:
                 "Name a device's folder from `fedmq provision`."
             )
         authority = folder / AUTHORITY if (folder / AUTHORITY).is_file() else None
-        if authority and not self.tls:
+        if not self.tls and (authority or (folder / CERTIFICATE).is_file()):
             raise InputError(f"{folder} is for TLS, but {self} is not. Write {self.scheme}s://.")
         endpoint = replace(self, credentials=folder, authority=authority)
         try:

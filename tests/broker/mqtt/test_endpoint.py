@@ -26,3 +26,19 @@ def test_a_password_is_used_but_never_shown():
 def test_a_bad_url_is_refused(url):
     with pytest.raises(InputError, match="mqtt://host:port"):
         Endpoint.parse(url)
+
+
+def test_a_login_goes_without_tls_only_if_the_url_says_so(tmp_path):
+    (tmp_path / "login").write_text("pi:secret")
+    for endpoint in (Endpoint.parse("lab", tmp_path), Endpoint.parse("pi:secret@lab")):
+        assert (str(endpoint), endpoint.password) == ("mqtts://lab:8883", "secret")
+    assert Endpoint.parse("lab:1883", tmp_path).tls and Endpoint.parse("token@lab:1883").tls
+    assert not Endpoint.parse("mqtt://lab", tmp_path).tls
+
+
+@pytest.mark.parametrize("file", ["ca.crt", "device.crt"])
+def test_a_certificate_is_never_left_unused(tmp_path, file):
+    (tmp_path / "login").write_text("pi:secret")
+    (tmp_path / file).touch()
+    with pytest.raises(InputError, match="is for TLS"):
+        Endpoint.parse("mqtt://lab", tmp_path)
