@@ -17,7 +17,7 @@ from fedmq.runtime.profiles import ClientProfile
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.results.run_files import SETTINGS_FILE
 from fedmq.runtime.server_app import ServerApp, open_live
-from fedmq_broker.local.broker import LocalBroker
+from fedmq_broker.local.broker import PrivateBroker
 from fedmq_broker.local.process import Child
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
@@ -39,11 +39,13 @@ class ClientProcesses:
         folder: Path,
         profiles: Sequence[ClientProfile],
         threads: int,
+        credentials: Path | None,
         fail: Callable[[FedmqError], None],
     ) -> None:
         self._folder = folder
         self._profiles = profiles
         self._threads = threads
+        self._credentials = credentials
         self._fail = fail
         self.children: dict[int, Child] = {}
         self._stopping = False
@@ -79,6 +81,8 @@ class ClientProcesses:
             "threads": self._threads,
             "slow": f"{count}:{profile.slowdown:f}",
         }
+        if self._credentials:
+            flags["credentials"] = self._credentials
         if profile.kind not in ("honest", "sybil"):  # a sybil finds its part from the settings
             flags["bad"] = f"{profile.kind}:{count}"
         command = [sys.executable, "-P", "-m", "fedmq", "client"]
@@ -112,13 +116,20 @@ class ClientProcesses:
 class Launch:
     """The parts of a local run: the aggregator, its driver and the client processes."""
 
-    def __init__(self, server: ServerApp, profiles: Sequence[ClientProfile], broker: str) -> None:
-        settings = server.settings
+    def __init__(
+        self,
+        server: ServerApp,
+        profiles: Sequence[ClientProfile],
+        broker: str,
+        credentials: Path | None = None,
+    ) -> None:
+        settings, folder = server.settings, server.run.store.folder
         self.server = server
         self.broker = broker
-        self.driver = LiveDriver(server.node, Endpoint.parse(broker), keepalive=settings.keepalive)
+        endpoint = Endpoint.parse(broker, credentials)
+        self.driver = LiveDriver(server.node, endpoint, keepalive=settings.keepalive)
         threads = settings.threads or max(1, core_count() // len(profiles))
-        self.clients = ClientProcesses(server.run.store.folder, profiles, threads, self.driver.fail)
+        self.clients = ClientProcesses(folder, profiles, threads, credentials, self.driver.fail)
         use_threads(threads)
 
 
@@ -129,10 +140,11 @@ def open_launch(federation: Federation) -> Iterator[Launch]:
         raise InputError("Credentials name one device. Use `fedmq aggregator` and `fedmq client`.")
     with ExitStack() as stack:
         server = stack.enter_context(open_live(federation.spec, federation.settings))
-        url = federation.settings.broker
-        own = None if url else stack.enter_context(LocalBroker())
-        launch = Launch(server, federation.profiles, str(own.endpoint if own else url))
-        if own:
+        if federation.settings.broker:
+            launch = Launch(server, federation.profiles, federation.settings.broker)
+        else:
+            own = stack.enter_context(PrivateBroker())
+            launch = Launch(server, federation.profiles, str(own.endpoint), own.credentials)
             own.keep_running(launch.driver.fail)
         stack.enter_context(launch.clients)
         yield launch

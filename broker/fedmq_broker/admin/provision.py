@@ -18,6 +18,7 @@ from pydantic import AfterValidator, Field
 from fedmq_broker.admin import certificates, templates
 from fedmq_broker.admin.certificates import Identity
 from fedmq_broker.local.broker import find_mosquitto
+from fedmq_broker.local.mosquitto_config import password_hash
 from fedmq_broker.mqtt import endpoint
 from fedmq_shared.config import specs
 from fedmq_shared.config.loading import DEVICE_FILE, checked, read_toml, write_toml
@@ -171,7 +172,7 @@ def _issue(folder: Path, name: str, testbed: Testbed, signer: Identity) -> Login
     if testbed.login == "password":
         password = secrets.token_urlsafe(24)
         _write(home / endpoint.LOGIN, f"{name}:{password}\n")
-        return Login(name=name, token=templates.password_hash(password))
+        return Login(name=name, token=password_hash(password))
     # Mosquitto reads the revocation list only at a handshake. An open connection is cut off by
     # the ACL instead, so a revoked certificate's username must never be given out again.
     username = f"{name[:47]}~{secrets.token_hex(8)}" if testbed.revoked else None
@@ -199,10 +200,10 @@ def _write_home(folder: Path, name: str, testbed: Testbed, signer: Identity) -> 
 def _write_broker(folder: Path, testbed: Testbed, signer: Identity) -> None:
     home, passwords = folder / CONFIG.parent, testbed.login == "password"
     identity = certificates.for_broker(signer, testbed.host)
-    config = templates.mosquitto_config(
-        home, testbed.listener, getpass.getuser(), passwords=passwords
-    )
     mosquitto = find_mosquitto() or "/usr/sbin/mosquitto"
+    config = templates.mosquitto_config(
+        mosquitto, home, testbed.listener, getpass.getuser(), passwords=passwords
+    )
     usernames = {member.name: member.username or member.name for member in testbed.members}
     files: dict[str, str | bytes] = {
         "ca.crt": signer.certificate_pem,

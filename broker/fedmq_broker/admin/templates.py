@@ -1,24 +1,31 @@
 """The text of a provisioned testbed's Mosquitto files and systemd units."""
 
-import base64
-import hashlib
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedmq_broker.local.broker import ALLOCATOR, SPEED
+from fedmq_broker.local.mosquitto_config import access_file
 from fedmq_shared.protocol.topics import AGGREGATOR, MONITOR, Topics
 
 MAX_PACKET = 1_100_000
 
 
-def mosquitto_config(folder: Path, listener: str, user: str, *, passwords: bool) -> str:
-    login = ["require_certificate true", "use_identity_as_username true"]
+def mosquitto_config(
+    mosquitto: str, folder: Path, listener: str, user: str, *, passwords: bool
+) -> str:
+    if passwords:
+        login = [access_file(mosquitto, "password_file", folder / "passwords")]
+    else:
+        login = [
+            "require_certificate true",
+            "use_identity_as_username true",
+            f"crlfile {folder / 'revoked.crl'}",
+        ]
     lines = [
         "# Written by `fedmq provision`, which will write it again.",
         f"user {user}",  # started as root, it would otherwise become a user who cannot read these
         "allow_anonymous false",
-        f"acl_file {folder / 'acl'}",
+        access_file(mosquitto, "acl_file", folder / "acl"),
         f"max_packet_size {MAX_PACKET}",
         "persistence true",  # so that a device that was away still learns that its run ended
         "autosave_on_changes true",  # with the next line: at each change, not every 30 minutes
@@ -30,8 +37,7 @@ def mosquitto_config(folder: Path, listener: str, user: str, *, passwords: bool)
         f"cafile {folder / 'ca.crt'}",
         f"certfile {folder / 'broker.crt'}",
         f"keyfile {folder / 'broker.key'}",
-        *([f"password_file {folder / 'passwords'}"] if passwords else login),
-        *([] if passwords else [f"crlfile {folder / 'revoked.crl'}"]),
+        *login,
     ]
     return "\n".join(lines) + "\n"
 
@@ -52,13 +58,6 @@ def access_list(topics: Topics, usernames: Mapping[str, str]) -> str:
         for name, (reads, writes) in rights.items()
         if name in usernames
     )
-
-
-def password_hash(password: str) -> str:
-    """A hash in mosquitto_passwd's form. The passwords are random, so few iterations will do."""
-    salt, iterations = secrets.token_bytes(12), 101
-    digest = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, iterations)
-    return f"$7${iterations}${base64.b64encode(salt).decode()}${base64.b64encode(digest).decode()}"
 
 
 def broker_unit(mosquitto: str, config: Path) -> str:

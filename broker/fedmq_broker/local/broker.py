@@ -1,7 +1,8 @@
-"""A private broker on loopback: Mosquitto if it is installed and will start, otherwise amqtt."""
+"""A broker on loopback: Mosquitto if it is installed and will start, otherwise amqtt."""
 
 import logging
 import os
+import secrets
 import shutil
 import socket
 import sys
@@ -12,18 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
+from fedmq_broker.local.mosquitto_config import QUEUE_LIMITS, access_file, password_hash
 from fedmq_broker.local.process import Child
-from fedmq_broker.mqtt.endpoint import Endpoint
+from fedmq_broker.mqtt.endpoint import LOGIN, Endpoint
 from fedmq_shared.errors import FedmqError
 
 log = logging.getLogger("fedmq")
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 60
-SPEED = (
-    "set_tcp_nodelay true",
-    "max_queued_messages 100000",  # 0, for unlimited, is broken in some releases
-)
+SPEED = ("set_tcp_nodelay true", *QUEUE_LIMITS)
 TUNING = ("allow_anonymous true", *SPEED)
 # Otherwise glibc hands each chunk's memory back, and refilling it triples Mosquitto's CPU time.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "MALLOC_TRIM_THRESHOLD_": str(2**25)}
@@ -61,12 +60,13 @@ def start_broker(command: Sequence[str], log_file: Path) -> Child:
 
 
 class LocalBroker:
-    """A broker on a free loopback port. `config` holds the lines of Mosquitto's config."""
+    """A broker on a free loopback port, open to all. `config` holds Mosquitto's config lines."""
 
     def __init__(self, config: Sequence[str] = TUNING) -> None:
         self.endpoint = Endpoint(LOOPBACK, free_port())
         self._config = config
-        self._folder = tempfile.TemporaryDirectory(prefix="fedmq-broker-")
+        self._scratch = tempfile.TemporaryDirectory(prefix="fedmq-broker-")
+        self._folder = Path(self._scratch.name)  # which only its owner can enter
         self.child: Child
         self._closed = False
         self._lock = threading.Lock()
@@ -79,7 +79,7 @@ class LocalBroker:
         with self._lock:
             self._closed = True
         self.child.stop()
-        self._folder.cleanup()
+        self._scratch.cleanup()
 
     def keep_running(self, fail: Callable[[FedmqError], None]) -> None:
         """Restart the broker whenever it dies, and call `fail` if that does not work."""
@@ -100,11 +100,11 @@ class LocalBroker:
         threading.Thread(target=watch, daemon=True).start()
 
     def start(self) -> None:
-        folder, mosquitto = Path(self._folder.name), find_mosquitto()
-        log_file, config = folder / "broker.log", folder / "mosquitto.conf"
+        mosquitto = find_mosquitto()
+        log_file, config = self._folder / "broker.log", self._folder / "mosquitto.conf"
         cause = "Mosquitto is not installed."
         if mosquitto:
-            lines = [f"listener {self.endpoint.port} {LOOPBACK}", *self._config]
+            lines = [f"listener {self.endpoint.port} {LOOPBACK}", *self._lines_for(mosquitto)]
             config.write_text("\n".join(lines) + "\n")
             try:
                 self.child = start_broker([mosquitto, "-c", str(config)], log_file)
@@ -114,8 +114,39 @@ class LocalBroker:
                     raise
                 cause = str(error)
         log.warning("%s So amqtt stands in, which is fine for a demo but not for real runs.", cause)
-        embedded = [sys.executable, "-m", "fedmq_broker.local.embedded", str(self.endpoint.port)]
         try:
-            self.child = start_broker(embedded, log_file)
+            self.child = start_broker(self._amqtt_command(), log_file)
         except FedmqError as error:
             raise FedmqError(f"{error} Fix that, or name a running broker with --broker.") from None
+
+    def _lines_for(self, mosquitto: str) -> Sequence[str]:
+        return self._config
+
+    def _amqtt_command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "fedmq_broker.local.embedded", str(self.endpoint.port)]
+
+
+class PrivateBroker(LocalBroker):
+    """A local broker with one random password, which only files of this user's ever hold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.credentials = self._folder
+        """The folder to give as --credentials."""
+        user, password = "fedmq", secrets.token_urlsafe(24)
+        self._passwords = self._folder / "passwords"
+        self._passwords.touch(0o600)
+        self._passwords.write_text(f"{user}:{password_hash(password)}\n")
+        (self.credentials / LOGIN).write_text(f"{user}:{password}")
+        self.endpoint = Endpoint.parse(str(self.endpoint), self.credentials)
+
+    def _lines_for(self, mosquitto: str) -> Sequence[str]:
+        return [
+            "user root",  # counts only for root, who would become a user that cannot read our files
+            "allow_anonymous false",
+            access_file(mosquitto, "password_file", self._passwords),
+            *SPEED,
+        ]
+
+    def _amqtt_command(self) -> list[str]:
+        return [*super()._amqtt_command(), str(self.credentials / LOGIN)]

@@ -253,6 +253,42 @@ def test_the_broker_hangs_up_on_a_packet_over_its_limit(lab):
     assert a.wait_until(a.ended.is_set, 30) and topics_heard(aggregator) == ["up/a"]
 
 
+def test_a_subscriber_that_stalls_cannot_fill_the_brokers_memory(lab):
+    def a_hundredth(found):
+        return f"{found[1]} {int(found[2]) // 100}"
+
+    lab.broker.stop()
+    config = lab.folder / CONFIG
+    limit = r"(max_queued_bytes|memory_limit) (\d+)"
+    config.write_text(re.sub(limit, a_hundredth, config.read_text()))
+    lab.start()
+    lab.connect(AGGREGATOR)  # it reads nothing from here on
+    flooder = lab.connect("a")
+    for _ in range(80):
+        flooder.publish(Packet(TOPICS.up("a"), bytes(10**6)))
+        flooder.subscribe(["nothing"], 10)
+    assert psutil.Process(lab.broker.pid).children()[0].memory_info().rss < 50e6
+
+
+def test_a_mosquitto_that_has_plugins_for_its_files_gets_no_deprecated_option(
+    tmp_path, monkeypatch
+):
+    plugins = tmp_path / "usr/lib/aarch64-linux-gnu"
+    program = tmp_path / "usr/sbin/mosquitto"
+    for file in (program, *(plugins / f"mosquitto_{kind}_file.so" for kind in ("acl", "password"))):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o755)
+    monkeypatch.setenv("FEDMQ_MOSQUITTO", str(program))
+    provision(tmp_path / "lab", {"host": ["localhost"], "login": "password"})
+    lines = (tmp_path / "lab" / CONFIG).read_text().splitlines()
+    assert [line for line in lines if "_file" in line.replace(str(tmp_path), "")] == [
+        f"global_plugin {plugins}/mosquitto_acl_file.so",
+        f"plugin_opt_acl_file {tmp_path}/lab/broker/acl",
+        f"global_plugin {plugins}/mosquitto_password_file.so",
+        f"plugin_opt_password_file {tmp_path}/lab/broker/passwords",
+    ]
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="OpenSSL is not installed")
 @pytest.mark.parametrize("year", [1970, 2098])
 def test_certificates_hold_whatever_the_clock_says(tmp_path, year):
