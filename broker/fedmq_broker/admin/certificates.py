@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -25,10 +26,15 @@ class Identity:
 
     @classmethod
     def from_pem(cls, certificate: bytes, key: bytes) -> Self:
-        private = serialization.load_pem_private_key(key, None)
-        if not isinstance(private, ec.EllipticCurvePrivateKey):
-            raise ValueError("the key is of another kind")
-        return cls(x509.load_pem_x509_certificate(certificate), private)
+        return cls(x509.load_pem_x509_certificate(certificate), _key_from(key))
+
+    def has_issued(self, certificate_pem: bytes) -> bool:
+        try:
+            certificate = x509.load_pem_x509_certificate(certificate_pem)
+            certificate.verify_directly_issued_by(self.certificate)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
 
     @property
     def serial(self) -> str:
@@ -48,10 +54,13 @@ def new_authority() -> Identity:
     return _issue("fedmq testbed CA", None, [])
 
 
-def for_broker(authority: Identity, hosts: Sequence[str]) -> Identity:
+def for_broker(authority: Identity, hosts: Sequence[str], key_pem: bytes | None) -> Identity:
+    """A certificate for these hosts, on the key that the broker has, or else on a new one."""
     names = x509.SubjectAlternativeName(map(_alternative_name, hosts))
     usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-    return _issue("fedmq broker", authority, [names, usage])
+    return _issue(
+        "fedmq broker", authority, [names, usage], _key_from(key_pem) if key_pem else None
+    )
 
 
 def for_device(authority: Identity, username: str) -> Identity:
@@ -77,9 +86,22 @@ def _alternative_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _issue(name: str, authority: Identity | None, extensions: list[x509.ExtensionType]) -> Identity:
-    """A new key and certificate, signed by `authority`, or else a self-signed CA."""
-    key, signs = ec.generate_private_key(ec.SECP256R1()), authority is None
+def _key_from(pem: bytes) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem, None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("the key is of another kind")
+    return key
+
+
+def _issue(
+    name: str,
+    authority: Identity | None,
+    extensions: list[x509.ExtensionType],
+    key: ec.EllipticCurvePrivateKey | None = None,
+) -> Identity:
+    """A new certificate, signed by `authority`, or else a self-signed CA."""
+    key = key or ec.generate_private_key(ec.SECP256R1())
+    signs = authority is None
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer, signer = (authority.certificate.subject, authority.key) if authority else (subject, key)
     builder = x509.CertificateBuilder(

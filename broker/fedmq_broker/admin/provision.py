@@ -7,8 +7,7 @@ import getpass
 import ipaddress
 import re
 import secrets
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +16,7 @@ from pydantic import AfterValidator, Field
 
 from fedmq_broker.admin import certificates, templates
 from fedmq_broker.admin.certificates import Identity
+from fedmq_broker.admin.own_files import Files, OwnFiles, read
 from fedmq_broker.local.broker import find_mosquitto
 from fedmq_broker.local.mosquitto_config import password_hash
 from fedmq_broker.mqtt import endpoint
@@ -25,11 +25,15 @@ from fedmq_shared.config.loading import DEVICE_FILE, checked, read_toml, write_t
 from fedmq_shared.config.settings import Group
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.topics import AGGREGATOR, MONITOR, Topics
-from fedmq_shared.storage import replacing, sole_use_of
+from fedmq_shared.storage import sole_use_of
 
 RECORD = "testbed.toml"
 MONITOR_FOLDER, UPSTREAM_FOLDER = "monitor", "upstream"  # in the aggregator's
 CONFIG = Path("broker", "mosquitto.conf")
+_HOME_FILES = (
+    *(endpoint.AUTHORITY, endpoint.CERTIFICATE, endpoint.KEY, endpoint.LOGIN, DEVICE_FILE),
+    *(f"fedmq-{role}.service" for role in ("aggregator", "client", "edge", "site")),
+)
 
 
 def _host(text: str) -> str:
@@ -64,8 +68,12 @@ class Testbed(Group):
         return str(endpoint.Endpoint(self.host[0], self.port, tls=True))
 
     @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @property
     def devices(self) -> list[str]:
-        return [member.name for member in self.members if not member.name.startswith("@")]
+        return [name for name in self.names if not name.startswith("@")]
 
     @property
     def listener(self) -> str:
@@ -73,6 +81,14 @@ class Testbed(Group):
         local = all(host == "localhost" or host.startswith("127.") for host in self.host)
         address = "127.0.0.1" if self.host[0] == "localhost" else self.host[0]
         return f"{self.port} {address}" if local else str(self.port)
+
+    def without(self, names: Sequence[str]) -> "Testbed":
+        """The testbed once these members are revoked."""
+        members = tuple(member for member in self.members if member.name not in names)
+        revoked = self.revoked
+        if self.login == "certificate":
+            revoked += tuple(member.token for member in self.members if member.name in names)
+        return self.model_copy(update={"members": members, "revoked": revoked})
 
 
 def home_of(folder: Path, name: str) -> Path:
@@ -88,19 +104,30 @@ def provision(
     testbed = _validated(folder, changes, add, revoke)
     with sole_use_of(folder):
         folder.chmod(0o700)
-        signer = _authority(folder)
-        members = {m.name: m for m in testbed.members if m.name not in revoke}
-        serials = [m.token for m in testbed.members if m.name in revoke and "$" not in m.token]
-        testbed = _save_record(folder, testbed, members, (*testbed.revoked, *serials))
-        for name in revoke:
-            shutil.rmtree(home_of(folder, name), ignore_errors=True)
+        if not (folder / RECORD).exists():
+            _save_record(folder, testbed)  # first, so that the same command can finish the job
+        own = OwnFiles(folder)
+        signer, files = _authority(folder / "ca", testbed)
+        if testbed.members and not own.is_listed:
+            own.adopt(_written_before_the_list(folder, testbed, signer))
+
+        testbed = testbed.without(revoke)
         for name in (AGGREGATOR, MONITOR, *add):
-            if name not in members:
-                members[name] = _issue(folder, name, testbed, signer)
-        testbed = _save_record(folder, testbed, members, testbed.revoked)
-        for name in members:
-            _write_home(folder, name, testbed, signer)
-        _write_broker(folder, testbed, signer)
+            if name not in testbed.names:
+                login, secret_files = _issue(home_of(folder, name), name, testbed, signer)
+                testbed = testbed.model_copy(update={"members": (*testbed.members, login)})
+                files |= secret_files
+        for name in testbed.names:
+            files |= _home_files(home_of(folder, name), name, testbed, signer)
+        broker_files = _broker_files(folder / CONFIG.parent, testbed, signer, own)
+
+        # The record lists only credentials that exist, and the broker admits only what it lists.
+        own.check(broker_files)
+        own.write(files)
+        _save_record(folder, testbed)
+        own.write(broker_files)
+        for name in set(revoke) - set(add):
+            own.remove(home_of(folder, name))
     return testbed
 
 
@@ -108,14 +135,12 @@ def provision_site(folder: Path, above: Path, name: str) -> None:
     """Make the testbed in `folder` a site of the one in `above`, where it logs in as `name`."""
     provision(above, {}, [name])
     home = home_of(folder.resolve(), AGGREGATOR)
-    upstream = home / UPSTREAM_FOLDER
-    shutil.copytree(
-        home_of(above, name),
-        upstream,
-        dirs_exist_ok=True,
-        ignore=shutil.ignore_patterns("*.service"),
-    )
-    _write(home / "fedmq-site.service", templates.role_unit("site", home))
+    files = _placed(home, {"fedmq-site.service": templates.role_unit("site", home)})
+    for file in home_of(above, name).iterdir():
+        if file.is_file() and file.suffix != ".service":
+            files[home / UPSTREAM_FOLDER / file.name] = read(file)
+    with sole_use_of(folder):
+        OwnFiles(folder).write(files)
 
 
 def _validated(
@@ -127,9 +152,12 @@ def _validated(
     old = read_toml(folder / RECORD) if (folder / RECORD).exists() else {}
     if not old and not changes.get("host"):
         raise InputError("A new testbed needs the name or address of its broker. Add --host.")
-    if not old and folder.is_dir() and {p.name for p in folder.iterdir()} - {"lock", "ca"}:
-        raise InputError(f"{folder} is not empty, and is no testbed. Choose another folder.")
-    if old and changes.get("login", old["login"]) != old["login"]:
+    if not old and folder.is_dir() and (found := _first_entry(folder)):
+        raise InputError(
+            f"{folder} holds {found}, but no testbed's record. Choose an empty folder, or "
+            f"restore its {RECORD}."
+        )
+    if "login" in old and changes.get("login", old["login"]) != old["login"]:
         raise InputError(f"{folder} uses {old['login']}s. For another login, use a new folder.")
     testbed = checked(Testbed, old | dict(changes))
     for name in add:
@@ -146,60 +174,72 @@ def _validated(
     return testbed
 
 
-def _save_record(
-    folder: Path, testbed: Testbed, members: Mapping[str, Login], revoked: tuple[str, ...]
-) -> Testbed:
-    testbed = testbed.model_copy(update={"members": tuple(members.values()), "revoked": revoked})
+def _first_entry(folder: Path) -> str | None:
+    """The name of something in `folder`, other than an empty lock file."""
+    entries = (path for path in folder.iterdir() if path.name != "lock" or path.lstat().st_size)
+    return min((path.name for path in entries), default=None)
+
+
+def _save_record(folder: Path, testbed: Testbed) -> None:
     write_toml(folder / RECORD, testbed.model_dump(mode="json", exclude_none=True))
-    return testbed
 
 
-def _authority(folder: Path) -> Identity:
-    certificate, key = folder / "ca" / "ca.crt", folder / "ca" / "ca.key"
-    if not (folder / RECORD).exists():
+def _authority(home: Path, testbed: Testbed) -> tuple[Identity, Files]:
+    """The CA and, if it is new, its files."""
+    if not testbed.members and not (home / "ca.crt").exists():
         signer = certificates.new_authority()
-        _write(key, signer.key_pem)
-        _write(certificate, signer.certificate_pem)
+        return signer, _placed(home, {"ca.key": signer.key_pem, "ca.crt": signer.certificate_pem})
     try:
-        return Identity.from_pem(certificate.read_bytes(), key.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the CA in {key.parent}: {error}. Restore it.") from None
+        return Identity.from_pem(read(home / "ca.crt"), read(home / "ca.key")), {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"Cannot read the CA in {home}: {error}. Restore it.") from None
 
 
-def _issue(folder: Path, name: str, testbed: Testbed, signer: Identity) -> Login:
-    """Write new credentials for a participant."""
-    home = home_of(folder, name)
+def _written_before_the_list(folder: Path, testbed: Testbed, signer: Identity) -> Iterator[Path]:
+    """Our files in a testbed from a release that kept no list of them."""
+    homes = [home_of(folder, name) for name in testbed.names]
+    for home in (*homes, home_of(folder, AGGREGATOR) / UPSTREAM_FOLDER):
+        yield from (home / name for name in _HOME_FILES)
+    broker = folder / CONFIG.parent
+    for name in (CONFIG.name, "acl", "ca.crt", "fedmq-broker.service", "passwords", "revoked.crl"):
+        yield broker / name
+    certificate = broker / "broker.crt"
+    if certificate.is_file() and signer.has_issued(read(certificate)):
+        yield from (certificate, broker / "broker.key")
+
+
+def _issue(home: Path, name: str, testbed: Testbed, signer: Identity) -> tuple[Login, Files]:
+    """New credentials for a participant."""
     if testbed.login == "password":
         password = secrets.token_urlsafe(24)
-        _write(home / endpoint.LOGIN, f"{name}:{password}\n")
-        return Login(name=name, token=password_hash(password))
+        files = _placed(home, {endpoint.LOGIN: f"{name}:{password}\n"})
+        return Login(name=name, token=password_hash(password)), files
     # Mosquitto reads the revocation list only at a handshake. An open connection is cut off by
     # the ACL instead, so a revoked certificate's username must never be given out again.
     username = f"{name[:47]}~{secrets.token_hex(8)}" if testbed.revoked else None
-    identity = certificates.for_device(signer, username or name)
-    _write(home / endpoint.CERTIFICATE, identity.certificate_pem)
-    _write(home / endpoint.KEY, identity.key_pem)
-    return Login(name=name, token=identity.serial, username=username)
+    device = certificates.for_device(signer, username or name)
+    pems = {endpoint.CERTIFICATE: device.certificate_pem, endpoint.KEY: device.key_pem}
+    return Login(name=name, token=device.serial, username=username), _placed(home, pems)
 
 
-def _write_home(folder: Path, name: str, testbed: Testbed, signer: Identity) -> None:
-    home, settings = (
-        home_of(folder, name),
-        {"broker": testbed.url, "federation": testbed.federation},
-    )
+def _home_files(home: Path, name: str, testbed: Testbed, signer: Identity) -> Files:
+    settings = {"broker": testbed.url, "federation": testbed.federation}
+    files: dict[str, str | bytes] = {endpoint.AUTHORITY: signer.certificate_pem}
     if name == AGGREGATOR:
-        _write(home / "fedmq-aggregator.service", templates.role_unit("aggregator", home))
+        files["fedmq-aggregator.service"] = templates.role_unit("aggregator", home)
     elif name != MONITOR:
         settings["name"] = name
         for unit, small in (("fedmq-client.service", False), ("fedmq-edge.service", True)):
-            _write(home / unit, templates.role_unit("client", name, "--stay", small=small))
-    _write(home / DEVICE_FILE, tomli_w.dumps(settings))
-    _write(home / endpoint.AUTHORITY, signer.certificate_pem)
+            files[unit] = templates.role_unit("client", name, "--stay", small=small)
+    files[DEVICE_FILE] = tomli_w.dumps(settings)
+    return _placed(home, files)
 
 
-def _write_broker(folder: Path, testbed: Testbed, signer: Identity) -> None:
-    home, passwords = folder / CONFIG.parent, testbed.login == "password"
-    identity = certificates.for_broker(signer, testbed.host)
+def _broker_files(home: Path, testbed: Testbed, signer: Identity, own: OwnFiles) -> Files:
+    passwords = testbed.login == "password"
+    key_file = home / "broker.key"
+    key_pem = read(key_file) if key_file in own else None
+    identity = certificates.for_broker(signer, testbed.host, key_pem)
     mosquitto = find_mosquitto() or "/usr/sbin/mosquitto"
     config = templates.mosquitto_config(
         mosquitto, home, testbed.listener, getpass.getuser(), passwords=passwords
@@ -208,21 +248,20 @@ def _write_broker(folder: Path, testbed: Testbed, signer: Identity) -> None:
     files: dict[str, str | bytes] = {
         "ca.crt": signer.certificate_pem,
         "broker.crt": identity.certificate_pem,
-        "broker.key": identity.key_pem,
+        key_file.name: identity.key_pem,
         "acl": templates.access_list(Topics(testbed.federation), usernames),
-        "fedmq-broker.service": templates.broker_unit(mosquitto, folder / CONFIG),
+        "fedmq-broker.service": templates.broker_unit(mosquitto, home / CONFIG.name),
         CONFIG.name: config,
     }
     if passwords:
         files["passwords"] = "".join(f"{m.name}:{m.token}\n" for m in testbed.members)
     else:
         files["revoked.crl"] = certificates.revocation_list(signer, testbed.revoked)
-    for name, content in files.items():
-        _write(home / name, content)
+    return _placed(home, files)
 
 
-def _write(file: Path, content: str | bytes) -> None:
-    file.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with replacing(file) as stream:
-        stream.write(content.encode() if isinstance(content, str) else content)
-    file.chmod(0o600)
+def _placed(home: Path, files: Mapping[str, str | bytes]) -> Files:
+    return {
+        home / name: content.encode() if isinstance(content, str) else content
+        for name, content in files.items()
+    }
