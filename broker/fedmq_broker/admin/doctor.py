@@ -60,8 +60,8 @@ class Doctor:
         try:
             socket.create_connection((where.host, where.port), TIMEOUT).close()
         except OSError as error:
-            fix = "Check the name and the port, that the broker runs with a listener, and firewalls"
-            yield Finding("FAIL", "reach", f"{where}: {error}. {fix}.")
+            fix = "Check the name and the port, that the broker runs, and firewalls"
+            yield Finding("FAIL", "reach", f"{where.explain(error)} {fix}.")
             return None
         yield Finding("pass", "reach", f"{where} takes connections.")
         try:

@@ -33,7 +33,7 @@ def roll_call(endpoint: Endpoint, topics: Topics, seconds: float) -> dict[str, S
     try:
         session = connector.connect([portable_id(secrets.token_hex())])
     except OSError as error:
-        raise FedmqError(f"Cannot reach the broker at {endpoint}: {error}.") from None
+        raise FedmqError(f"Cannot reach the broker at {endpoint.explain(error)}") from None
     with closing(session):
         session.on_packet = hear
         if session.subscribe(address.subscriptions, connector.max_timeout) != []:

@@ -12,6 +12,7 @@ from fedmq_shared.errors import InputError
 AUTHORITY, CERTIFICATE, KEY, LOGIN = "ca.crt", "device.crt", "device.key", "login"
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,17 @@ class Endpoint:
         if folder and (folder / CERTIFICATE).is_file():
             context.load_cert_chain(folder / CERTIFICATE, folder / KEY)
         return context
+
+    def explain(self, error: OSError) -> str:
+        """Why the broker cannot be reached, with the fix if the error suggests one."""
+        cause = f"{self}: {str(error).rstrip('.')}."
+        if not isinstance(error, ConnectionRefusedError) or self.host in _THIS_MACHINE:
+            return cause
+        return (
+            f"{cause} As installed, Mosquitto 2 refuses other machines. `fedmq provision` writes "
+            f"a config that lets yours in. On a trusted network, so do `listener {self.port}` and "
+            "`allow_anonymous true` in its own."
+        )
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

@@ -12,26 +12,17 @@ from datetime import UTC, datetime
 
 import psutil
 import pytest
+from cryptography import x509
 from live import gated
-from support import (
-    LINEAR,
-    ROOT,
-    blobs,
-    cli,
-    command,
-    entries,
-    eventually,
-    in_background,
-    released_environment,
-    started,
-)
+from support import LINEAR, V1, blobs, cli, eventually, in_background
 
 import fedmq
 from fedmq.client.joining import join
 from fedmq.runtime.serving import serve
 from fedmq.site.live import run_site
-from fedmq_broker.admin import doctor
+from fedmq_broker.admin import certificates, doctor
 from fedmq_broker.admin.provision import CONFIG, home_of, provision
+from fedmq_broker.admin.roll_call import roll_call
 from fedmq_broker.local.broker import TUNING, LocalBroker, find_mosquitto, free_port, start_broker
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.session import Session
@@ -45,16 +36,29 @@ TOPICS = Topics("default")
 LOGINS = pytest.mark.parametrize("lab", ["certificate", "password"], indirect=True)
 
 
+def restore_with_new_keys(folder):
+    """The stored testbed, with a CA and credentials that stand in for those it had."""
+    shutil.copytree(V1 / "testbed", folder)
+    authority = certificates.new_authority()
+    files = {"ca/ca.crt": authority.certificate_pem, "ca/ca.key": authority.key_pem}
+    for home, name in (("aggregator", AGGREGATOR), ("devices/pi-1", "pi-1")):
+        own = certificates.for_device(authority, name)
+        files |= {f"{home}/device.crt": own.certificate_pem, f"{home}/device.key": own.key_pem}
+    (folder / "ca").mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
 class Lab:
     def __init__(self, folder, login, stack):
         self.folder, self.stack, port = folder / "test bed", stack, free_port()
         self.url = f"mqtts://127.0.0.1:{port}"
-        if login == "released":
-            flags = ("--host=127.0.0.1", f"--port={port}", "--device=a", "--device=b")
-            cli("provision", self.folder, *flags, env=released_environment(), check=True)
+        given = {"host": ["127.0.0.1"], "port": port}
+        if login == "stored":
+            restore_with_new_keys(self.folder)
+            provision(self.folder, given)
         else:
-            given = {"host": ["127.0.0.1"], "port": port, "login": login}
-            provision(self.folder, given, ["a", "b"])
+            provision(self.folder, given | {"login": login}, ["a", "b"])
         self.start()
 
     def start(self):
@@ -204,36 +208,12 @@ def test_a_second_aggregator_with_the_same_login_is_refused(lab):
     assert [row["uploads"] for row in first.result(60).summary["rounds"]] == [["a"]] * 2
 
 
-@pytest.mark.parametrize("lab", ["released"], indirect=True)
-def test_a_released_testbed_is_upgraded_one_machine_at_a_time(lab, tmp_path):
-    def settings(name, **more):
-        return {"credentials": home_of(lab.folder, name), "model": "mlp"} | more
-
-    def released(role, given):
-        arguments = command(role, *(f"--{key}={value}" for key, value in given.items()))
-        options = {"env": released_environment(tmp_path), "stdout": subprocess.DEVNULL}
-        return lab.stack.enter_context(started(arguments, **options))
-
-    def both_are_paid():
-        before = len(entries(run))
-        eventually(lambda: {entry.client for entry in entries(run)[before:]} == {"a", "b"})
-
-    # The release reads its digits from the folder of scikit-learn, which fedmq no longer installs.
-    shutil.copytree(ROOT / "app/fedmq/data/named/digits", tmp_path / "sklearn/datasets/data")
-    (tmp_path / "sklearn/__init__.py").touch()
-    run = tmp_path / "run"
-    server = settings(AGGREGATOR, clients=2, rounds=10**6, out=run)
-    lab.update(revoke=["a"], add=["a"])
-    old = released("aggregator", server)
-    released("client", settings("a", shard="0/2", policy="always"))
-    in_background(join, resolve(settings("b", shard="1/2", policy="always")))
-    eventually((run / "summary.json").exists)
-    with pytest.raises(fedmq.InputError, match="Another aggregator is already running"):
-        in_background(serve, resolve(server | {"out": tmp_path / "second"})).result(60)
-    both_are_paid()
-    old.kill(), old.wait()
-    in_background(serve, resolve(server))
-    both_are_paid()
+@pytest.mark.parametrize("lab", ["stored"], indirect=True)
+def test_a_stored_testbed_keeps_its_credentials_and_revocations(lab):
+    lab.client("pi-1")
+    assert lab.aggregator(rounds=1).result(60).summary["rounds"][0]["uploads"] == ["pi-1"]
+    revoked = x509.load_pem_x509_crl((lab.folder / "broker/revoked.crl").read_bytes())
+    assert [entry.serial_number for entry in revoked] == [0xA042F231674BA370AA67F64656DA86E7E0C61E0]
 
 
 def test_a_retained_message_outlives_a_broker_that_is_killed(lab):
@@ -396,6 +376,15 @@ def test_the_doctor_passes_a_sound_testbed_and_names_each_fault(lab, tmp_path):
 def test_the_doctor_on_other_brokers(needs_mosquitto, config, check, expected):
     with LocalBroker(config) as broker:
         assert re.match(expected, " ".join(verdicts(broker.endpoint)[check]))
+
+
+def test_a_broker_that_listens_only_on_its_own_machine_is_named_as_a_cause(broker):
+    elsewhere = replace(broker.endpoint, host="127.0.0.2")
+    advice = f"Mosquitto.*`listener {elsewhere.port}`"
+    assert re.search(advice, verdicts(elsewhere)["reach"][1])
+    with pytest.raises(fedmq.FedmqError, match=advice):
+        roll_call(elsewhere, TOPICS, 1)
+    assert "Mosquitto" not in verdicts(Endpoint("127.0.0.1", free_port()))["reach"][1]
 
 
 def test_the_systems_authorities_never_stand_in_for_one_that_vanished(lab, tmp_path):
