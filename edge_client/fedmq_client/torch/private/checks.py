@@ -1,21 +1,21 @@
 """Refuses a task under which one example's gradient, or anything sent, depends on the others."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmq_client.torch.private.gradients import clipped_sum, example_gradients_of
+from fedmq_client.torch.private.gradients import ExampleGradients, unpadded
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import main_output, map_leaves
-from fedmq_shared.torch.process import torch_seeded
+from fedmq_shared.torch.process import all_seeded, torch_seeded
 
 
 def check_private(network: TorchModel, data: Dataset | None) -> None:
@@ -30,27 +30,35 @@ def check_private(network: TorchModel, data: Dataset | None) -> None:
             )
     if not data:
         return
+    before = {name: buffer.clone() for name, buffer in network.module.named_buffers()}
     if _mixes_examples(network, data):
         raise InputError(
             "The model's output for one example depends on the others in its batch, or on earlier "
             "batches, so it cannot be trained privately. Remove what mixes them."
         )
+    for name, buffer in network.module.named_buffers():
+        if name not in before or not buffer.nan_to_num().equal(before[name].nan_to_num()):
+            raise InputError(
+                f"The buffer {name!r} changes in training, so it could carry one example into "
+                "the gradients of others. Keep it fixed, or leave out epsilon."
+            )
     try:
-        with example_gradients_of(network), torch_seeded(0):
-            clipped_sum(network, *read_batch(data, np.zeros(2, int)), 2)
-    except RuntimeError as error:
+        with all_seeded(0):
+            gradients = ExampleGradients(network, data)
+            for batch in unpadded(data, partial(read_batch, data), np.zeros(2, int)):
+                gradients.clipped_sum(batch)
+    except Exception as error:  # it is the user's code, and may raise anything
         raise InputError(
-            f"Opacus cannot find this model's gradient for each example: {error!s:.200}. "
-            "Operations in place, such as `x += y`, are a usual cause."
-        ) from None
+            f"DP-SGD needs each example's own gradient, but the model fails on a batch of one: "
+            f"{error!s:.200}. A `squeeze()` that drops the batch's axis is a usual cause."
+        ) from error
 
 
 def _fix_for(layer: nn.Module) -> str | None:
     if getattr(layer, "max_norm", None) or getattr(layer, "scale_grad_by_freq", False):
         return "Leave out its max_norm and scale_grad_by_freq."
-    validate = ModuleValidator.VALIDATORS.get(type(layer))
-    if isinstance(layer, _BatchNorm) or (validate and validate(layer)):
-        return "Use --model scatternet or mlp, or replace it as Opacus' ModuleValidator.fix does."
+    if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
+        return "Use --model scatternet or mlp, or put nn.GroupNorm in its place."
     return None
 
 

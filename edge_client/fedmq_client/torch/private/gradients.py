@@ -1,65 +1,183 @@
-"""The sum of the examples' gradients, each clipped so that it can move the sum only so far."""
+"""Each example's own gradient, and their sum once each is clipped."""
 
+import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from opacus import GradSampleModule
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedmq_shared.errors import InputError
+from fedmq_shared.dataset import ArrayDataset, Dataset
+from fedmq_shared.tensors.packing import Array
+from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import map_leaves
+from fedmq_shared.torch.process import all_seeded
+from fedmq_shared.torch.state import as_real
 
 CLIPPING_NORM = 1.0
+TOLERANCE = 1e-3  # of the examples' norms, by which their sum may differ from autograd's
 
 # Opacus hooks the first layer too, whose input needs no gradient.
 warnings.filterwarnings("ignore", "Full backward hook", module=__name__)
+warnings.filterwarnings("ignore", "There is a performance drop")  # as it tries an LSTM
 
 
-@contextmanager
-def example_gradients_of(network: TorchModel) -> Iterator[None]:
-    """Within this block, a backward pass gives each example's gradient."""
-    for layer in network.module.modules():
-        if getattr(layer, "inplace", False):  # it would overwrite what Opacus' hooks have kept
-            layer.inplace = False  # type: ignore[assignment]
-    hooks = GradSampleModule(network.module, loss_reduction="sum", strict=False)
+class Batch(NamedTuple):
+    """Examples of one shape."""
+
+    inputs: Any
+    labels: Any
+    size: int
+
+
+class ExampleGradients:
+    """Finds each example's gradient, for one round.
+
+    Opacus' hooks find a whole batch's in one pass, but see only what a layer's own call does with
+    its parameters. So every batch is checked against autograd. Once the hooks have failed,
+    autograd takes the examples one by one, which is slower and right for any model.
+    """
+
+    def __init__(self, network: TorchModel, data: Dataset) -> None:
+        self._network = network
+        self._hooked: TorchModel | None = None
+        try:
+            with all_seeded(0):
+                hooked = _hooked_copy(network)
+                for size in 2, 3:  # an axis of time may be as long as one batch, but not as both
+                    for batch in unpadded(data, partial(read_batch, data), np.zeros(size, int)):
+                        _by_hooks(hooked, batch)
+            self._hooked = hooked
+        except Exception as error:  # Opacus raises many kinds of error
+            if "modified inplace" in str(error):
+                raise ValueError("it changes a layer's output in place") from None
+
+    def clipped_sum(self, batch: Batch) -> Tensor:
+        """The sum as one vector, which no example moves by more than the clipping norm."""
+        gradients, norms = self._gradients(batch)
+        factors = (CLIPPING_NORM / norms.clamp(min=CLIPPING_NORM)).nan_to_num(0)
+        if not norms.isfinite().all():  # a NaN in the update would tell that its example was drawn
+            gradients = [each.nan_to_num(0, 0, 0) for each in gradients]
+        return torch.cat([factors @ each for each in gradients]).cpu()
+
+    def _gradients(self, batch: Batch) -> tuple[list[Tensor], Tensor]:
+        """For each parameter, a matrix with a row for each example; and each example's norm."""
+        if self._hooked:
+            with suppress(Exception):
+                return _by_hooks(self._hooked, batch)
+            self._hooked = None
+        return _one_by_one(self._network, batch)
+
+
+def unpadded(
+    data: Dataset, read: Callable[[Array], tuple[Any, Any]], rows: Array
+) -> Iterator[Batch]:
+    """These rows in batches. Padding or a `collate` would let one example change the rest.
+
+    So a user's examples are read one by one, and only those of the same shapes are stacked.
+    """
+    if isinstance(data, ArrayDataset) and len(rows):
+        yield Batch(*read(rows), len(rows))
+        return
+    alike = defaultdict(list)
+    for example in map(read, rows[:, None]):
+        leaves = _leaves(example)
+        if all(isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) for leaf in leaves):
+            alike[repr(map_leaves(lambda leaf: (leaf.shape, leaf.dtype), example))].append(example)
+        else:
+            yield Batch(*example, 1)
+    yield from map(_stacked, alike.values())
+
+
+def _one_by_one(network: TorchModel, batch: Batch) -> tuple[list[Tensor], Tensor]:
+    whole = batch.inputs, batch.labels
+    examples = [_row(whole, at) for at in range(batch.size)] if batch.size > 1 else [whole]
+    rows = []
+    for inputs, labels in examples:
+        network.module.zero_grad()
+        loss = network.loss(network.outputs(inputs), labels)
+        if loss.requires_grad:
+            loss.backward()
+        rows.append(torch.cat([_flat_gradient(parameter) for parameter in network.trained]))
+    gradients = torch.stack(rows)
+    return [gradients], gradients.norm(dim=1)
+
+
+def _by_hooks(network: TorchModel, batch: Batch) -> tuple[list[Tensor], Tensor]:
+    """Raises an error unless the examples' gradients add up to autograd's for the batch."""
+    parameters: list[Any] = network.trained
+    network.module.zero_grad()
     try:
-        yield
+        _summed_loss(network, batch).backward()
+        gradients = [_hooked_gradients(parameter, batch.size) for parameter in parameters]
     finally:
-        hooks.to_standard_module()
+        for parameter in parameters:
+            parameter.grad_sample = None
+            vars(parameter).pop("_current_grad_sample", None)  # left by an unfinished pass
+    norms = torch.stack([each.norm(dim=1) for each in gradients])
+    sums = zip(gradients, parameters, strict=True)
+    errors = torch.stack([each.sum(0).dist(_flat_gradient(parameter)) for each, parameter in sums])
+    scales = norms.sum(1) + 0.01 * norms.sum()  # some parameters' gradients are all rounding
+    if not (errors <= max(TOLERANCE, torch.finfo(parameters[0].dtype).eps) * scales).all():
+        raise ValueError("the hooks missed a use of a parameter")
+    return gradients, norms.norm(dim=0)
 
 
-def clipped_sum(network: TorchModel, inputs: Any, labels: Any, count: int) -> Tensor:
-    """Over a batch of `count` examples, as one vector."""
-    _summed_loss(network, network.outputs(inputs), labels, count).backward()
-    gradients = [_take_gradients(parameter, count) for parameter in network.trained]
-    norms = torch.stack([each.norm(dim=1) for each in gradients]).norm(dim=0)
-    factors = (CLIPPING_NORM / norms.clamp(min=CLIPPING_NORM)).nan_to_num(0)
-    if not norms.isfinite().all():  # a NaN in the update would tell that its example was drawn
-        gradients = [each.nan_to_num(0, 0, 0) for each in gradients]
-    return torch.cat([factors @ each for each in gradients]).cpu()
+def _hooked_copy(network: TorchModel) -> TorchModel:
+    """Other layers around the same tensors, so that nothing of Opacus stays on the model."""
+    kept = [network.task, network.layout, *network.module.parameters(), *network.module.buffers()]
+    hooked = copy.deepcopy(network, {id(each): each for each in kept})
+    for layer in hooked.module.modules():
+        if getattr(layer, "inplace", False):  # it would overwrite what the hooks have kept
+            layer.inplace = False  # type: ignore[assignment]
+        if isinstance(layer, nn.Conv2d):  # Opacus misreads images that are stored channels last
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    GradSampleModule(hooked.module, loss_reduction="sum", strict=False)
+    return hooked
 
 
-def _summed_loss(network: TorchModel, outputs: Any, labels: Any, count: int) -> Tensor:
+def _summed_loss(network: TorchModel, batch: Batch) -> Tensor:
     """A user's loss may compare a batch's examples, and an ignored label changes a mean's count."""
+    outputs, labels = network.outputs(batch.inputs), batch.labels
     is_plain = network.task.loss is None and isinstance(labels, Tensor)
     if is_plain and (labels.is_floating_point() or labels.min() >= 0):
-        return count * network.loss(outputs, labels)
-    losses = [network.loss(_row(outputs, at), _row(labels, at)) for at in range(count)]
+        return batch.size * network.loss(outputs, labels)
+    losses = [network.loss(_row(outputs, at), _row(labels, at)) for at in range(batch.size)]
     return torch.stack(losses).sum()
 
 
-def _take_gradients(parameter: Any, count: int) -> Tensor:
-    found, parameter.grad_sample, parameter.grad = parameter.grad_sample, None, None
-    if found is None:  # it took no part in this pass
-        return torch.zeros(count, parameter.numel(), device=parameter.device)
+def _hooked_gradients(parameter: Any, count: int) -> Tensor:
+    found = parameter.grad_sample
+    if found is None and parameter.grad is None:  # it took no part in this pass
+        return torch.zeros(count, as_real(parameter).numel(), device=parameter.device)
     if not isinstance(found, Tensor) or len(found) != count:
-        raise InputError("A layer does not take its batch on the first axis, as DP-SGD needs.")
-    return found.reshape(count, -1).float()
+        raise ValueError("the hooks missed a parameter, or the batch is not on the first axis")
+    return as_real(found).reshape(count, -1).float()
+
+
+def _flat_gradient(parameter: Tensor) -> Tensor:
+    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return as_real(gradient.to_dense()).flatten().float()
 
 
 def _row(batch: Any, at: int) -> Any:
     return map_leaves(lambda leaf: leaf[at : at + 1] if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def _stacked(examples: list[tuple[Any, Any]]) -> Batch:
+    columns = zip(*map(_leaves, examples), strict=True)
+    inputs, labels = map_leaves(lambda _: torch.cat(next(columns)), examples[0])
+    return Batch(inputs, labels, len(examples))
+
+
+def _leaves(example: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, example)
+    return found

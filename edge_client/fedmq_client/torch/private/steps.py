@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fedmq_client.interfaces import TrainRequest
-from fedmq_client.torch.private.gradients import CLIPPING_NORM, clipped_sum, example_gradients_of
-from fedmq_shared.dataset import ArrayDataset, Dataset
+from fedmq_client.torch.private.gradients import CLIPPING_NORM, ExampleGradients, unpadded
+from fedmq_shared.dataset import Dataset
 from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.model import TorchModel
-from fedmq_shared.torch.nested import map_leaves
+from fedmq_shared.torch.state import from_stored
 
 MAX_BATCH_VALUES = 2**23  # of the gradients of each example that are held at once
 
@@ -48,46 +47,15 @@ def take_private_steps(
     assert request.private
     noise_multiplier, rate, steps = request.private
     random = Randomness(request.rng.bytes if request.seeds_noise else os.urandom)
-    size, sizes = network.layout.size, [parameter.numel() for parameter in network.trained]
-    with example_gradients_of(network):
-        for _ in range(steps):
-            if request.cancelled.is_set():
-                return
-            rows = np.flatnonzero(random.uniform(len(data)) < rate)
-            total = noise_multiplier * CLIPPING_NORM * random.normal(size)
-            for part in np.array_split(rows, math.ceil(len(rows) * size / MAX_BATCH_VALUES) or 1):
-                for batch in _unpadded_batches(data, read, part):
-                    total += clipped_sum(network, *batch)
-            means = (total / (rate * len(data))).split(sizes)
-            step([m.view(p.shape).to(p) for m, p in zip(means, network.trained, strict=True)])
-
-
-def _unpadded_batches(data: Dataset, read: Read, rows: Array) -> Iterator[tuple[Any, Any, int]]:
-    """Inputs, labels and counts. Padding or a `collate` would let one example change the rest.
-
-    So a user's examples are read one by one, and only those of the same shapes are stacked.
-    """
-    if isinstance(data, ArrayDataset) and len(rows):
-        yield *read(rows), len(rows)
-        return
-    alike = defaultdict(list)
-    for example in map(read, rows[:, None]):
-        leaves = _leaves(example)
-        if all(isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) for leaf in leaves):
-            alike[repr(map_leaves(lambda leaf: (leaf.shape, leaf.dtype), example))].append(example)
-        else:
-            yield *example, 1
-    for examples in alike.values():
-        yield *_stacked(examples), len(examples)
-
-
-def _stacked(examples: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-    columns = zip(*map(_leaves, examples), strict=True)
-    inputs, labels = map_leaves(lambda _: torch.cat(next(columns)), examples[0])
-    return inputs, labels
-
-
-def _leaves(example: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, example)
-    return found
+    gradients, size = ExampleGradients(network, data), network.layout.size
+    for _ in range(steps):
+        if request.cancelled.is_set():
+            return
+        rows = np.flatnonzero(random.uniform(len(data)) < rate)
+        total = noise_multiplier * CLIPPING_NORM * random.normal(size)
+        for part in np.array_split(rows, math.ceil(len(rows) * size / MAX_BATCH_VALUES) or 1):
+            for batch in unpadded(data, read, part):
+                total += gradients.clipped_sum(batch)
+        means = network.layout.split((total / (rate * len(data))).numpy()).values()
+        pairs = zip(map(torch.tensor, means), network.trained, strict=True)
+        step([from_stored(mean, parameter).to(parameter) for mean, parameter in pairs])
