@@ -17,7 +17,7 @@ from benchmarks.faults import endurance, namespaces, sites
 from benchmarks.learning import choices, forecast, incentives, privacy, savings, sensors, suite
 from benchmarks.overhead import against_flower, edge, growth, sizes, training
 
-from fedmq.runtime.process import keep_freed_memory
+from fedmq_shared.machine import keep_freed_memory
 
 PARTS: dict[str, Callable[[Context], str]] = {
     "suite": suite.suite,

@@ -90,7 +90,7 @@ def main() -> None:
         emulated_client(parser.parse_args().folder.resolve()),
         [sys.executable, "-m", "fedmq"],
     )
-    small = [sys.executable, "-c", "from fedmq.cli.edge import main; main()"]
+    small = [sys.executable, "-c", "from fedmq_client.cli.edge import main; main()"]
     with LocalBroker() as broker, tempfile.TemporaryDirectory() as out:
         url = f"--broker={broker.endpoint}"
         own = [

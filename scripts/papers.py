@@ -12,7 +12,7 @@ from typing import Any
 
 from fedmq.experiments.compare import Comparison, run_comparison, write_results
 from fedmq.experiments.variants import Variant
-from fedmq.runtime.process import keep_freed_memory
+from fedmq_shared.machine import keep_freed_memory
 
 Values = dict[str, Any]
 

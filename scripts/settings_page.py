@@ -1,7 +1,7 @@
 """Prints docs/settings.md from the settings themselves. A test keeps the page current."""
 
-from fedmq.cli.options import choices_of
 from fedmq.reporting.tabulate import markdown
+from fedmq_shared.cli.options import choices_of
 from fedmq_shared.config.presets import PRESETS
 from fedmq_shared.config.settings import GROUPS
 

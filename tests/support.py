@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from fedmq import Task
-from fedmq.runtime.federation import Federation
+from fedmq.local.federation import Federation
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.updates import ClientUpdate, CompressedVector

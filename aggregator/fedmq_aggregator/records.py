@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from fedmq_shared import payoff
 from fedmq_shared.protocol.messages import Verdict
+from fedmq_shared.protocol.wire import digest_of
 
 
 class Entry(NamedTuple):
@@ -82,3 +83,8 @@ def by_number(name: str) -> tuple[str, int, str]:
     """A sort key that puts client-2 before client-10."""
     stem = name.rstrip("0123456789")
     return stem, len(name), name
+
+
+def simulated_run_id(seed: int) -> bytes:
+    """The id of a simulated run. A real run's is random, so reports tell the two apart."""
+    return digest_of(b"%d" % seed)[:4]

@@ -19,9 +19,9 @@ from fedmq_shared.torch.task import Task
 
 if TYPE_CHECKING:
     from fedmq.runtime.server_spec import ServerSpec
-    from fedmq.user_code.importing import Objects
     from fedmq_shared.config.settings import Settings
     from fedmq_shared.torch.model import Module
+    from fedmq_shared.user_code.importing import Objects
 
 Folder = str | PathLike[str]
 
@@ -40,7 +40,7 @@ def simulate(
     `validation` decides pay and screening; `test` is only scored. With `out`, the run is kept
     in that folder, and the same call resumes it.
     """
-    from fedmq.runtime.federation import Federation
+    from fedmq.local.federation import Federation
     from fedmq_shared.torch.datasets import as_dataset
 
     resolved, objects = _resolved(roles.SIMULATION, settings, out=out)
@@ -79,7 +79,7 @@ def run_client(
 
     With `final_model=True` or a `holdout`, it returns the final model, or its personal one.
     """
-    from fedmq.client.from_python import take_part
+    from fedmq.runtime.clients import take_part
     from fedmq_shared.torch.datasets import as_dataset
 
     resolved, objects = _resolved(roles.CLIENT, settings, name=name, broker=broker, out=out)

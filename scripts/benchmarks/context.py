@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedmq.experiments.compare import Summary, summary_of
+from fedmq.local.federation import Federation
 from fedmq.reporting.tabulate import mean_and_std
-from fedmq.runtime.federation import Federation
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.settings import Settings
 

@@ -18,10 +18,10 @@ from torch import nn
 
 import fedmq
 from fedmq import Task
+from fedmq.local.federation import Federation
 from fedmq.reporting import audit
 from fedmq.reporting.dashboard.queries import choices_of
 from fedmq.reporting.report import write_report
-from fedmq.runtime.federation import Federation
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.presence import read_presence
 from fedmq_shared.config.loading import resolve

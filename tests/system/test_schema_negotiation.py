@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import command, entries, eventually, in_background, released_environment, started
 
-from fedmq.client.joining import join
+from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.errors import InputError

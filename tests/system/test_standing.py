@@ -21,20 +21,20 @@ from support import (
 )
 
 import fedmq
-from fedmq.client.joining import join
 from fedmq.models.saved import load_model
-from fedmq.runtime.results.run_files import load_schema
+from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
 from fedmq.site.live import run_site
 from fedmq_broker.local.broker import LocalBroker
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.model_files import load_schema
 from fedmq_shared.protocol import wire
 
 # As on a device that has installed fedmq-edge alone.
 WITHOUT_TORCH = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "polars", "PIL", "cryptography", "apscheduler"]))
-from fedmq.cli.edge import main
+from fedmq_client.cli.edge import main
 main()
 """
 

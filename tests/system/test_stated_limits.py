@@ -4,9 +4,9 @@ import msgpack
 import numpy as np
 import pytest
 
-from fedmq.data.paths import read_records
 from fedmq_aggregator.updates import _checked_statistics
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.data.paths import read_records
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.messages import Join

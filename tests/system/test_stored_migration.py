@@ -10,7 +10,7 @@ from support import V1, cli, entries
 
 import fedmq
 from fedmq.reporting import audit
-from fedmq.runtime.federation import Federation
+from fedmq.local.federation import Federation
 from fedmq_aggregator.storage import migrations
 from fedmq_shared.config.loading import resolve
 

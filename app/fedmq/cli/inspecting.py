@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fedmq.cli.options import PATH, given, option_for
+from fedmq_shared.cli.options import PATH, given, option_for
 from fedmq_shared.config.loading import read_toml
 from fedmq_shared.config.settings import TUNABLE
 from fedmq_shared.errors import InputError
@@ -111,7 +111,7 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     from fedmq.models.predict import predictions
     from fedmq.reporting import tabulate
     from fedmq.reporting.progress import quietly
-    from fedmq.runtime.results.run_files import SETTINGS_FILE
+    from fedmq_shared.model_files import SETTINGS_FILE
 
     check_output(Path("/dev/stdout"), file)
     deployed = saved.load_deployed(run, model)

@@ -7,22 +7,18 @@ from typing import Any
 
 import click
 
-from fedmq.cli.options import PATH, SettingsCommand, given
+from fedmq_client.cli.doctor import DOCTOR_COMMAND
+from fedmq_shared.cli.options import PATH, SettingsCommand, given
 from fedmq_shared.config.loading import DEVICE_FILE
-from fedmq_shared.config.roles import DOCTOR, Role
+from fedmq_shared.config.roles import Role
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import Status
-from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
+from fedmq_shared.protocol.topics import Topics
 
 ROLL_CALL_SECONDS = 3.0
 _LOGIN = ("broker", "credentials", "federation")
 _APPARMOR_PROFILE = Path("/etc/apparmor.d/mosquitto")
-_COLOURS = {"pass": "green", "warn": "yellow", "FAIL": "red"}
-
-
-def show_verdict(verdict: str, text: str) -> None:
-    click.echo(f"{click.style(verdict, fg=_COLOURS[verdict])}  {text}")
 
 
 @click.command()
@@ -75,23 +71,6 @@ def provision(
         )
 
 
-def doctor(settings: Settings) -> None:
-    """Check reach, TLS, login, ACL, packet limit and speed, as --name or else as the aggregator.
-
-    \b
-    Example: fedmq doctor --broker mqtt://lab.local --name pi-1
-    """
-    from fedmq_broker.admin.doctor import Doctor
-    from fedmq_broker.mqtt.endpoint import Endpoint
-
-    endpoint = Endpoint.parse(settings.broker, settings.credentials)
-    address, failed = Address(Topics(settings.federation), settings.name or AGGREGATOR), False
-    for verdict, check, text in Doctor(endpoint, address, settings.chunk_size).findings():
-        show_verdict(verdict, f"{check:<8} {text}")
-        failed |= verdict == "FAIL"
-    raise SystemExit(int(failed))
-
-
 def devices(settings: Settings) -> None:
     """Show which devices are connected, and what each is doing, during a run or between runs.
 
@@ -123,7 +102,6 @@ def devices(settings: Settings) -> None:
     print_table(rows, dict(zip(columns, columns, strict=True)), sys.stdout)
 
 
-DOCTOR_COMMAND = SettingsCommand(doctor, DOCTOR, ("broker", "credentials", "name"))
 COMMANDS = (
     provision,
     DOCTOR_COMMAND,

@@ -5,7 +5,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from fedmq.cli.options import SettingsCommand
+from fedmq_shared.cli.options import SettingsCommand
 from fedmq_shared.config import roles
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
@@ -34,9 +34,9 @@ def run(settings: Settings) -> None:
     \b
     Example: fedmq run --dataset mnist --clients 10 --rounds 100 --out runs/mnist
     """
+    from fedmq.local.federation import Federation
+    from fedmq.local.launcher import run_here
     from fedmq.reporting.progress import show_end
-    from fedmq.runtime.federation import Federation
-    from fedmq.runtime.launcher import run_here
     from fedmq_client.device import warn_of_missing_sensors
 
     # Each client says so too, but only in its own log.
@@ -51,8 +51,8 @@ def simulate(settings: Settings) -> None:
     \b
     Example: fedmq simulate --clients 20 --bad shifted-labels:4 --slow 4:10
     """
+    from fedmq.local.federation import Federation
     from fedmq.reporting.progress import show_end
-    from fedmq.runtime.federation import Federation
 
     logging.getLogger("fedmq.client").setLevel(logging.WARNING)  # one line a round is enough
     settings = _with_folder(settings)
@@ -78,7 +78,7 @@ def client(settings: Settings) -> None:
     \b
     Example: fedmq client --broker mqtt://lab.local --name pi-1 --shard 0/3 --out state
     """
-    from fedmq.client.joining import join
+    from fedmq.runtime.clients import join
 
     join(settings)
 
@@ -89,8 +89,8 @@ def site(settings: Settings) -> None:
     \b
     Example: fedmq site --broker mqtt://localhost --upstream mqtt://lab.local --name annex
     """
-    from fedmq.runtime.profiles import profile_of
     from fedmq.site.live import run_site
+    from fedmq_client.runtime.profiles import profile_of
 
     settings = revised(settings, out=settings.out or RUNS / f"site-{profile_of(settings).name}")
     paid = sum(client["paid"] for client in run_site(settings).summary["clients"])

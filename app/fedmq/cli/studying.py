@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from fedmq.cli.operating import show_verdict
-from fedmq.cli.options import PATH, SettingsCommand
 from fedmq.cli.running import SENSOR_LIMITS, fresh_folder
+from fedmq_shared.cli.logs import show_verdict
+from fedmq_shared.cli.options import PATH, SettingsCommand
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.roles import SIMULATION, Role
 from fedmq_shared.config.settings import Settings
@@ -68,8 +68,8 @@ def game(settings: Settings) -> None:
     Example: fedmq game --clients 6 --rounds 40
     """
     from fedmq.experiments.game import play
+    from fedmq.local.federation import Federation
     from fedmq.reporting.progress import quietly
-    from fedmq.runtime.federation import Federation
 
     with quietly():
         federation = Federation.named(revised(settings, out=None))

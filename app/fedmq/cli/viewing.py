@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from fedmq.cli.options import PATH
+from fedmq_shared.cli.options import PATH
 from fedmq_shared.errors import InputError
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmq.data.images import files_under
-from fedmq.data.named import NAMES, packed_named
 from fedmq_shared.config.settings import PLUGIN_SETTINGS, Settings
 from fedmq_shared.config.specs import is_factory
+from fedmq_shared.data.images import files_under
+from fedmq_shared.data.named import NAMES, packed_named
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 

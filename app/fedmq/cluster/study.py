@@ -11,11 +11,11 @@ from tqdm import tqdm
 from fedmq.cluster.connection import connect
 from fedmq.cluster.inputs import NAMING_FILES, Files, Inputs, read_folder, write_folder
 from fedmq.cluster.runner import Outcome, Runner
-from fedmq.runtime.results.run_files import SETTINGS_FILE, load_schema, save_description
 from fedmq_shared.config.loading import checked, read_toml, revised
 from fedmq_shared.config.roles import SIMULATION
 from fedmq_shared.config.settings import Settings, Watching
 from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.model_files import SETTINGS_FILE, load_schema, save_description
 from fedmq_shared.storage import check_run_folder, sole_use_of
 
 log = logging.getLogger("fedmq")

@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from fedmq.data.named import NAMES
 from fedmq.experiments.variants import Variants, check_outputs, keys_set_by
 from fedmq.reporting import charts
 from fedmq.reporting.progress import quietly
 from fedmq.reporting.tabulate import markdown, mean_and_std, save_csv
 from fedmq.runtime.results.result import read_summary
-from fedmq.simulator.clock import simulated_run_id
+from fedmq_aggregator.records import simulated_run_id
 from fedmq_aggregator.storage import database
 from fedmq_shared.config.loading import as_begun, checked, read_toml, resolve, revised
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
+from fedmq_shared.data.named import NAMES
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 
 if TYPE_CHECKING:
-    from fedmq.runtime.federation import Federation
+    from fedmq.local.federation import Federation
 
 log = logging.getLogger("fedmq")
 
@@ -122,7 +122,7 @@ def _carry_out(runs: Sequence[Settings], venue: Venue) -> Iterator[Settings]:
 def _simulated(
     settings: Settings, build: Callable[[Settings], Federation] | None = None
 ) -> Settings:
-    from fedmq.runtime.federation import Federation
+    from fedmq.local.federation import Federation
 
     log.info("Running %s.", settings.out)
     with quietly():

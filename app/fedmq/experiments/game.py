@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmq.runtime.federation import Federation
+from fedmq.local.federation import Federation
 from fedmq.simulator.simulation import Device, Simulation
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.server.run import Run

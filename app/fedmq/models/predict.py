@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmq.data.arrays import read_arrays
-from fedmq.data.records import Records
 from fedmq.models.saved import Deployed
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.data.arrays import read_arrays
+from fedmq_shared.data.records import Records
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import Schema
@@ -47,7 +47,7 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
         records = read_arrays(file, None, labelled=False)
         return records, "row", list(range(len(records)))
     if schema.kind == "table":
-        from fedmq.data.tables.series import read_unlabelled
+        from fedmq_shared.data.tables.series import read_unlabelled
 
         window = schema.shape[1] if len(schema.shape) > 1 else None
         fixed = {"features": schema.columns, "window": window, "horizon": schema.horizon or None}
@@ -55,7 +55,7 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
         return records, "line", lines.tolist()
     if len(schema.shape) != 3:
         raise InputError(f"This model takes arrays of shape {schema.shape}. Give it an .npz file.")
-    from fedmq.data.images import image_files, pixels
+    from fedmq_shared.data.images import image_files, pixels
 
     files = image_files(file)
     records = Records(

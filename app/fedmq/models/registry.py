@@ -9,11 +9,11 @@ from torch import nn
 from fedmq.models.autoencoder import reconstruction_loss
 from fedmq.models.built_in import BUILT_IN
 from fedmq.models.fine_tuning import freeze_all_but, load_weights
-from fedmq.user_code.importing import import_named
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import Schema
 from fedmq_shared.torch.task import Task
+from fedmq_shared.user_code.importing import import_named
 
 Factory = Callable[[], nn.Module]
 

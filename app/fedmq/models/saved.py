@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedmq.models.registry import find_model
-from fedmq.runtime.results.run_files import MODEL_FILE, SETTINGS_FILE, load_schema
 from fedmq_shared import storage
 from fedmq_shared.config.loading import read_toml
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import MODEL_FILE, SETTINGS_FILE, load_schema
 from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.packing import Tensors
 from fedmq_shared.torch.building import build

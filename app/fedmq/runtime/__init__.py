@@ -1,1 +1,1 @@
-"""Builds the aggregator, or a whole federation, from settings, and runs it."""
+"""Builds the aggregator, or a PyTorch client, from settings, and runs it."""

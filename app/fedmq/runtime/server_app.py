@@ -17,10 +17,8 @@ from fedmq.reporting.dashboard.sidecar import dashboard_beside
 from fedmq.runtime.preflight import check_fit, check_settings
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.results.result_files import ResultFiles
-from fedmq.runtime.results.run_files import SETTINGS_FILE, save_description
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.tuning import TuningWatcher, retuned
-from fedmq.user_code.guards import PlugInError
 from fedmq.user_code.rules import server_rules
 from fedmq_aggregator.adaptation.momentum import BLIND_MOMENTUM
 from fedmq_aggregator.evaluation.central import Evaluator
@@ -47,11 +45,13 @@ from fedmq_shared.config.recipe import pack_recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.model_files import SETTINGS_FILE, save_description
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 from fedmq_shared.storage import check_run_folder, sole_use_of
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.process import use_threads
+from fedmq_shared.user_code.plug_in import PlugInError
 
 log = logging.getLogger("fedmq")
 

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fedmq.data.records import made_up_examples
-from fedmq.user_code.importing import Objects
+from fedmq.models.registry import named_task
 from fedmq_aggregator.server.run import SiteAccounts
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.records import made_up_examples
+from fedmq_shared.data.split import Split
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.schema import Schema
 from fedmq_shared.torch.task import Task
+from fedmq_shared.user_code.importing import Objects
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,8 @@ class ServerSpec:
         """The settings, with no holdout by default for a task that may have no loss to score."""
         is_scored = self.task.loss or not self.task.step or settings.holdout is not None
         return settings if is_scored else revised(settings, holdout=0.0)
+
+
+def named_spec(split: Split, settings: Settings) -> ServerSpec:
+    task, identity = named_task(settings, split.schema), {"dataset": split.identity}
+    return ServerSpec(task, split.validation(), split.test(), identity, schema=split.schema)

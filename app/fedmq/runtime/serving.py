@@ -7,23 +7,22 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fedmq.data.named import NAMES
-from fedmq.data.paths import read_records
-from fedmq.data.split import Split
 from fedmq.models.registry import named_task
-from fedmq.runtime.exchange import exchange
-from fedmq.runtime.federation import named_spec
 from fedmq.runtime.results.result import Result
-from fedmq.runtime.results.run_files import is_legacy, load_schema
 from fedmq.runtime.server_app import aggregate
-from fedmq.runtime.server_spec import ServerSpec
+from fedmq.runtime.server_spec import ServerSpec, named_spec
 from fedmq_aggregator.records import by_number
 from fedmq_aggregator.server.schema import SchemaCollector, compatible
+from fedmq_broker.mqtt.exchange import exchange
 from fedmq_shared import schema as schemas
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import pack_recipe
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.named import NAMES
+from fedmq_shared.data.paths import read_records
+from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import is_legacy, load_schema
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
 

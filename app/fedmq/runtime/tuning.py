@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedmq.runtime.results.run_files import SETTINGS_FILE
 from fedmq_aggregator.server.admission import budget_fault
 from fedmq_aggregator.storage.database import Database
 from fedmq_shared.config.loading import read_toml, resolve, revised, write_toml
 from fedmq_shared.config.settings import TUNABLE, Settings
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import SETTINGS_FILE
 
 log = logging.getLogger("fedmq")
 

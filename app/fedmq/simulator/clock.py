@@ -4,8 +4,6 @@ import heapq
 import itertools
 from collections.abc import Callable
 
-from fedmq_shared.protocol.wire import digest_of
-
 
 class Clock:
     """Calls that are due at the same time run in the order in which they were made."""
@@ -26,8 +24,3 @@ class Clock:
             self.now, _, call = heapq.heappop(self._calls)
             call()
         return True
-
-
-def simulated_run_id(seed: int) -> bytes:
-    """The id of a run on this clock. A real run's is random, so reports tell the two apart."""
-    return digest_of(b"%d" % seed)[:4]

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmq.client.app import ClientApp
-from fedmq.client.equipment import Equipment
-from fedmq.runtime.profiles import ClientProfile
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
-from fedmq.simulator.clock import Clock, simulated_run_id
+from fedmq.simulator.clock import Clock
 from fedmq.simulator.conditions import Conditions
 from fedmq.simulator.hosts import Hardware, Host, SimulatedBroker
 from fedmq.simulator.workers import Workers
+from fedmq_aggregator.records import simulated_run_id
 from fedmq_client.device import DeviceStatus
 from fedmq_client.policy.interfaces import Policy
+from fedmq_client.runtime.app import ClientApp
+from fedmq_client.runtime.equipment import Equipment
+from fedmq_client.runtime.profiles import ClientProfile
 from fedmq_client.state_store import StateStore, StoredReceipt
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError

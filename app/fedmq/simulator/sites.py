@@ -7,7 +7,6 @@ from dataclasses import replace
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
-from fedmq.simulator.clock import simulated_run_id
 from fedmq.simulator.hosts import Hardware, Host
 from fedmq.simulator.simulation import ClientSpec, Device, LazyStateStore, Simulation
 from fedmq.simulator.workers import Workers
@@ -15,6 +14,7 @@ from fedmq.site.accounts import Accounts
 from fedmq.site.downlink import Downlink
 from fedmq.site.settings import for_site
 from fedmq.site.uplink import make_uplink
+from fedmq_aggregator.records import simulated_run_id
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError, InputError

@@ -7,9 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedmq.runtime.process import core_count
 from fedmq_client.torch.trainer import TorchTrainer
-from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.protocol.events import Work
 from fedmq_shared.tensors.blas import one_blas_thread
@@ -71,12 +69,3 @@ class Workers:
 
     def _next_seed(self) -> int:
         return int(self._seeds.integers(2**32))
-
-
-def workers_for(task: Task, settings: Settings) -> Workers:
-    """This machine's cores, or the cluster that the settings name."""
-    if not settings.cluster:
-        return Workers(settings.threads or core_count(), settings.seed)
-    from fedmq.cluster.training import RemoteWorkers
-
-    return RemoteWorkers(settings.cluster, task, settings.device, settings.seed)

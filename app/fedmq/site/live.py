@@ -7,12 +7,8 @@ import threading
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from fedmq.data.paths import read_records
 from fedmq.models.registry import named_task
-from fedmq.runtime.exchange import exchange
-from fedmq.runtime.profiles import profile_of
 from fedmq.runtime.results.result import Result
-from fedmq.runtime.results.run_files import load_schema
 from fedmq.runtime.server_app import ServerApp, open_live
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.serving import collect_schemas
@@ -24,12 +20,16 @@ from fedmq_aggregator.storage.database import Database
 from fedmq_broker.admin.provision import UPSTREAM_FOLDER
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
+from fedmq_broker.mqtt.exchange import exchange
+from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.schema import SchemaClient
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config import recipe as recipes
 from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.paths import read_records
 from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.model_files import load_schema
 from fedmq_shared.protocol.events import Posted
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import replacing

@@ -6,12 +6,12 @@ from typing import cast
 
 import numpy as np
 
-from fedmq.client.app import ClientApp
-from fedmq.client.equipment import Equipment
 from fedmq.site.accounts import Accounts
 from fedmq.site.handoffs import Ended, Fetched, Finishing, Idle, Paid, Pooled, Scored
 from fedmq_client.device import DeviceStatus
 from fedmq_client.interfaces import Trainer
+from fedmq_client.runtime.app import ClientApp
+from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.session.learner import Learner
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.settings import Settings

@@ -1,1 +1,1 @@
-"""Loads a user's models and plug-ins, and names them when they fail."""
+"""The aggregator's plug-ins: a user's own rules and callbacks."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fedmq.user_code import guards
-from fedmq.user_code.importing import Objects, source_of
 from fedmq_aggregator.adaptation.early_stopping import EarlyStopping
 from fedmq_aggregator.aggregation.rules import AGGREGATION_RULES
 from fedmq_aggregator.incentives.reward import StandardReward
@@ -13,8 +12,10 @@ from fedmq_aggregator.interfaces import Callback
 from fedmq_aggregator.server.run import Rules
 from fedmq_shared.config.settings import PLUGIN_SETTINGS, Settings
 from fedmq_shared.config.specs import is_factory
+from fedmq_shared.user_code.importing import Objects, source_of
+from fedmq_shared.user_code.plug_in import PlugIn, name_of
 
-Guard = TypeVar("Guard", bound=guards.PlugIn)
+Guard = TypeVar("Guard", bound=PlugIn)
 
 
 def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], Objects]:
@@ -24,7 +25,7 @@ def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], Objects]
     def named(value: object) -> object:
         if value is None or isinstance(value, str | int | float):
             return value
-        spec = f"python:{guards.name_of(value)}"
+        spec = f"python:{name_of(value)}"
         while spec in objects:
             spec += "_"
         objects[spec] = value

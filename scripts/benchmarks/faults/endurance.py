@@ -20,10 +20,10 @@ from typing import Any
 import psutil
 
 from benchmarks.context import Context
+from fedmq.local.federation import Federation
+from fedmq.local.launcher import open_launch
 from fedmq.reporting import audit
 from fedmq.reporting.tabulate import markdown
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.launcher import open_launch
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.storage import database, summary
 from fedmq_broker.local.broker import LocalBroker
@@ -36,7 +36,7 @@ _STALL_SECONDS = 180
 
 # Each role is the real command line, forked once PyTorch is imported, so a restart is quick.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["fedmq.cli", "fedmq.runtime.serving", "fedmq.client.joining"])
+_forks.set_forkserver_preload(["fedmq.cli", "fedmq.runtime.serving", "fedmq.runtime.clients"])
 
 
 def _command_line(arguments: Sequence[str], log: Path) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 
 from benchmarks.context import Context
 from benchmarks.faults.namespaces import BROKER, Air
+from fedmq.local.federation import Federation
 from fedmq.reporting import audit
 from fedmq.reporting.tabulate import markdown
-from fedmq.runtime.federation import Federation
 from fedmq_aggregator.storage.database import Database
 from fedmq_broker.local.broker import SPEED, find_mosquitto
 from fedmq_shared.errors import FedmqError
@@ -121,7 +121,7 @@ def _start_all(
             processes.start(name, home, *fedmq, "site", *link, *own, near, f"--out={folder / name}")
         for shard in range(index * DEVICES, (index + 1) * DEVICES):
             own = [f"--shard={shard}/{SITES * DEVICES}", f"--out={folder / f'device-{shard}'}"]
-            small = [sys.executable, "-c", "from fedmq.cli.edge import main; main()"]
+            small = [sys.executable, "-c", "from fedmq_client.cli.edge import main; main()"]
             processes.start(f"device-{shard}", home, *small, *data, *link, *own, near)
 
 

@@ -12,8 +12,8 @@ from benchmarks.context import NO_DATA, SKEWED_FASHION, Context, rounds_until_ne
 from benchmarks.learning.jobs import OWNED_CLASS, SuiteJob, jobs, with_sole_owner
 from benchmarks.learning.suite import FEDAVG
 from fedmq.experiments.compare import Summary, uploads
+from fedmq.local.federation import Federation
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
 from fedmq_aggregator.records import Entry
 from fedmq_aggregator.storage.database import Database
 

@@ -13,9 +13,9 @@ from benchmarks.context import SKEWED_FASHION, Context, test_accuracy
 from benchmarks.learning.jobs import with_sole_owner
 from fedmq.experiments.compare import Summary, compute_seconds, uploads
 from fedmq.experiments.game import play
+from fedmq.local.federation import Federation
 from fedmq.plugins import ClientUpdate, StepEvaluator
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
 from fedmq.user_code.guards import ValuationPlugIn
 from fedmq_aggregator.aggregation.weighting import DEFAULT_COUNT_CAP
 from fedmq_aggregator.incentives.valuation import VALUATIONS

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.runtime.federation import Federation
+from fedmq.local.federation import Federation
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import ArrayDataset
 

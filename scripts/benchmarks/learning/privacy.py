@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedmq
 from benchmarks.context import Context, test_accuracy
 from fedmq.experiments.compare import total_bytes
+from fedmq.local.federation import Federation
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
 from fedmq_client.interfaces import TrainRequest
 from fedmq_client.session.privacy import PrivacyAccount
 from fedmq_client.state_store import StateStore

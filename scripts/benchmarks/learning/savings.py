@@ -13,9 +13,9 @@ from benchmarks.context import (
 )
 from benchmarks.learning.suite import FEDAVG
 from fedmq.experiments.compare import total_bytes
+from fedmq.local.federation import Federation
+from fedmq.local.launcher import run_here
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.launcher import run_here
 
 SEEDS = range(3)
 

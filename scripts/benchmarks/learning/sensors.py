@@ -8,9 +8,9 @@ import numpy as np
 
 from benchmarks.context import NO_DATA, Context
 from benchmarks.learning.forecast import ONE_MACHINE
+from fedmq.local.federation import Federation
 from fedmq.models.saved import load_model
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
 from fedmq_client.session.learner import hold_out
 from fedmq_shared.config.settings import DEFAULT_HOLDOUT, Settings
 from fedmq_shared.torch.datasets import read_batch

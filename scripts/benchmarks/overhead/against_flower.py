@@ -9,9 +9,9 @@ from benchmarks.context import Context, ratio
 from benchmarks.overhead.harness import readings
 from benchmarks.overhead.job import Job
 from fedmq.experiments.compare import total_bytes
+from fedmq.local.federation import Federation
+from fedmq.local.launcher import run_here
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.launcher import run_here
 from fedmq_broker.local.broker import TUNING, LocalBroker
 
 REPEATS = range(3)

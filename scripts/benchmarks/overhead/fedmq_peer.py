@@ -12,19 +12,19 @@ import numpy as np
 import torch
 
 from benchmarks.overhead.job import Job, mark
-from fedmq.client.app import drive_client
-from fedmq.client.equipment import Equipment
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.process import keep_freed_memory
+from fedmq.local.federation import Federation
 from fedmq.runtime.server_app import open_live
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.records import ClosedRound
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_client.interfaces import Trainer, TrainRequest, TrainResult
+from fedmq_client.runtime.app import drive_client
+from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.session.learner import Learner
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.machine import keep_freed_memory
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.task import Task

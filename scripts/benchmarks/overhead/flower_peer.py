@@ -21,7 +21,7 @@ class Training:
     """The model and data of a job, as fedmq would train them."""
 
     def __init__(self, job: Job) -> None:
-        from fedmq.runtime.federation import Federation
+        from fedmq.local.federation import Federation
         from fedmq_aggregator.evaluation.central import Evaluator
         from fedmq_shared.config.loading import resolve
         from fedmq_shared.torch.model import TorchModel

@@ -73,7 +73,7 @@ def dashboard(context: Context) -> str:
 
 _READ = """
 import sys, time, pathlib
-from fedmq.data.paths import read_records
+from fedmq_shared.data.paths import read_records
 from fedmq_shared.config.loading import resolve
 started = time.process_time()
 read_records(pathlib.Path(sys.argv[1]), resolve({"group": "device"}))

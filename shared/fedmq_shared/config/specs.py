@@ -18,6 +18,7 @@ MAX_CLIENTS = 10_000
 MAX_SLOWDOWN = 10**6
 MAX_PATH = 4095  # in bytes, as on Linux
 MAX_FILE_NAME = 255
+BROKER_SCHEME = r"(?i)(mqtts?|wss?):/"  # as a Path, a URL has one slash
 
 BadKind = Literal[
     "shifted-labels",
@@ -129,6 +130,10 @@ class Shard(Spec):
         if not int(match[1]) < int(match[2]) <= MAX_CLIENTS:
             raise ValueError(fix)
         return cls(match[0], int(match[1]), int(match[2]))
+
+
+def is_broker_url(text: str) -> bool:
+    return re.match(BROKER_SCHEME, text) is not None
 
 
 def is_factory(text: str) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import digits, entries
 
-from fedmq.runtime.federation import Federation
+from fedmq.local.federation import Federation
 from fedmq_aggregator.adaptation.needed import NeededClients
 from fedmq_aggregator.records import Entry
 

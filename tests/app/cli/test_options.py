@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from fedmq.cli.group import fedmq
-from fedmq.cli.options import SettingsCommand
+from fedmq_shared.cli.options import SettingsCommand
 from fedmq_shared.errors import InputError
 
 COMMANDS = fedmq.commands

@@ -18,8 +18,8 @@ import fedmq
 from fedmq import FedmqError, InputError
 from fedmq.cluster import connection
 from fedmq.experiments.compare import Comparison, Venue, run_comparison
+from fedmq.local.federation import Federation
 from fedmq.reporting import audit
-from fedmq.runtime.federation import Federation
 from fedmq_broker.local.broker import free_port
 from fedmq_shared.config.loading import resolve
 

@@ -9,7 +9,6 @@ import pytest
 from support import ROOT, in_background, tiny
 
 from fedmq import InputError
-from fedmq.client.joining import join
 from fedmq.experiments.compare import (
     Comparison,
     Venue,
@@ -21,6 +20,7 @@ from fedmq.experiments.compare import (
 )
 from fedmq.experiments.stress.runner import run_scenario
 from fedmq.experiments.stress.scenario import load_scenario
+from fedmq.runtime.clients import join
 from fedmq_shared.config.loading import resolve
 
 RELEASED = ROOT / "tests/fixtures/v1"

@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 from support import same_weights
 
+from fedmq.local.federation import Federation
 from fedmq.models import saved
 from fedmq.models.export import export
 from fedmq.models.predict import predictions
-from fedmq.runtime.federation import Federation
 from fedmq_shared import anomaly
 from fedmq_shared.config.loading import resolve
 

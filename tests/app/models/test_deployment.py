@@ -14,11 +14,11 @@ from support import LINEAR, ROOT, blobs, tiny
 from torch import nn
 
 import fedmq
+from fedmq.local.federation import Federation
 from fedmq.models.export import export
 from fedmq.models.predict import predictions
 from fedmq.models.registry import named_task
 from fedmq.models.saved import load_deployed
-from fedmq.runtime.federation import Federation
 from fedmq_client.session.learner import hold_out
 from fedmq_client.torch.image_augmentation import augment_images
 from fedmq_shared.config.loading import resolve

@@ -24,7 +24,7 @@ def client(folder):
 @pytest.fixture(autouse=True)
 def no_connection(monkeypatch):
     """A client that is not refused fails at once, instead of waiting for a broker."""
-    monkeypatch.setattr("fedmq.client.app.LiveDriver", None)
+    monkeypatch.setattr("fedmq_client.runtime.app.LiveDriver", None)
 
 
 @pytest.mark.parametrize("start", [run, client])

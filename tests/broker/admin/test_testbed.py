@@ -17,7 +17,7 @@ from live import gated
 from support import LINEAR, V1, blobs, cli, eventually, in_background
 
 import fedmq
-from fedmq.client.joining import join
+from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
 from fedmq.site.live import run_site
 from fedmq_broker.admin import certificates, doctor

@@ -12,8 +12,8 @@ from support import LINEAR, ROOT, blobs, entries, tiny
 from torch import nn
 
 from fedmq import InputError, Task
-from fedmq.client.own_data import OwnData
 from fedmq_client.interfaces import PrivateSteps, TrainRequest
+from fedmq_client.runtime.own_data import OwnData
 from fedmq_client.state_store import StateStore
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve

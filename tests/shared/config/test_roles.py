@@ -2,9 +2,9 @@ import pytest
 from support import LINEAR, blobs, tiny
 
 import fedmq
-from fedmq.runtime.results.run_files import SETTINGS_FILE, save_description
 from fedmq_shared.config import roles
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.model_files import SETTINGS_FILE, save_description
 
 
 def test_a_simulation_warns_of_a_broker_and_goes_on(caplog):

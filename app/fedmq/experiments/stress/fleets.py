@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 from fedmq.experiments.stress.scenario import Scenario
 from fedmq.experiments.stress.timeline import TimelinePlayer
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.launcher import open_launch
+from fedmq.local.federation import Federation
+from fedmq.local.launcher import open_launch
 from fedmq.runtime.results.result import Result
 from fedmq.simulator.hosts import Hardware
 from fedmq.simulator.simulation import Simulation

@@ -10,11 +10,11 @@ from fedmq.experiments.stress.fleets import run_real, run_simulated
 from fedmq.experiments.stress.scenario import Scenario
 from fedmq.experiments.stress.timeline import check_timeline
 from fedmq.experiments.variants import check_outputs
+from fedmq.local.federation import Federation
 from fedmq.reporting import charts
 from fedmq.reporting.progress import quietly
-from fedmq.runtime.federation import Federation
-from fedmq.runtime.profiles import ClientProfile, with_sybils
 from fedmq_aggregator.storage import database
+from fedmq_client.runtime.profiles import ClientProfile, with_sybils
 from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError

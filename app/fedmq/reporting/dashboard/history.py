@@ -10,9 +10,7 @@ from typing import Any, Literal
 
 from fedmq.reporting.dashboard import queries
 from fedmq.reporting.dashboard.devices import Cell, Device, round_cells
-from fedmq.runtime.results.run_files import SETTINGS_FILE
-from fedmq.simulator.clock import simulated_run_id
-from fedmq_aggregator.records import Change, Entry, by_number
+from fedmq_aggregator.records import Change, Entry, by_number, simulated_run_id
 from fedmq_aggregator.state import ClientRecord, ServerState
 from fedmq_aggregator.storage import database, summary
 from fedmq_aggregator.storage.database import Database
@@ -20,6 +18,7 @@ from fedmq_aggregator.storage.display_names import DisplayNames, load_display_na
 from fedmq_aggregator.storage.presence import Presence, read_presence
 from fedmq_shared.config.loading import read_toml
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import SETTINGS_FILE
 
 WEIGHTS = ("alpha", "beta", "gamma", "base_bonus")
 ROUND_KEYS = ("round", "seconds", "accuracy", "bytes", "budget", *WEIGHTS)

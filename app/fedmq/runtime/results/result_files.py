@@ -8,10 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fedmq.data.forecast import forecast_errors
 from fedmq.runtime.results.best_model import LAST_FILE, BestModel
 from fedmq.runtime.results.result import Result
-from fedmq.runtime.results.run_files import save_description, save_model
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.evaluation.central import Evaluator
 from fedmq_aggregator.evaluation.federated import pooled
@@ -20,7 +18,9 @@ from fedmq_aggregator.storage import summary
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared import anomaly
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.forecast import forecast_errors
 from fedmq_shared.dataset import Dataset, Unlabelled
+from fedmq_shared.model_files import save_description, save_model
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.metrics import Score, metric_of

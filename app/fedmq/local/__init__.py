@@ -1,0 +1,1 @@
+"""A whole federation on one machine: simulated, or as real processes."""

@@ -1,0 +1,100 @@
+"""A whole federation on one machine: who takes part, with which data."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from fedmq.runtime.results.result import Result
+from fedmq.runtime.server_spec import ServerSpec, named_spec
+from fedmq.simulator.simulation import ClientSpec, Simulation, open_simulation
+from fedmq.simulator.sites import open_sites
+from fedmq.simulator.workers import Workers
+from fedmq_aggregator.storage.display_names import display_names_of
+from fedmq_client.runtime.equipment import equip
+from fedmq_client.runtime.final_model import FinalModelKeeper
+from fedmq_client.runtime.policies import policy_maker
+from fedmq_client.runtime.profiles import ClientProfile, assign_profiles
+from fedmq_client.torch.trainer import TorchTrainer
+from fedmq_shared.config.loading import revised
+from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.split import Split
+from fedmq_shared.dataset import Dataset
+from fedmq_shared.errors import InputError
+from fedmq_shared.machine import core_count
+from fedmq_shared.model_files import is_legacy
+from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.torch.task import Task
+
+MakeTrainer = Callable[[Task, Dataset, str], TorchTrainer]
+
+
+@dataclass(frozen=True)
+class Federation:
+    """An aggregator's spec, and the data and the profile of each client."""
+
+    settings: Settings
+    bare_spec: ServerSpec
+    shards: Sequence[Dataset]
+    profiles: Sequence[ClientProfile]
+
+    @property
+    def spec(self) -> ServerSpec:
+        return replace(
+            self.bare_spec, kinds={profile.name: profile.kind for profile in self.profiles}
+        )
+
+    @classmethod
+    def of(cls, spec: ServerSpec, shards: Sequence[Dataset], settings: Settings) -> "Federation":
+        settings = revised(settings, clients=len(shards))
+        dealt = digest_of(*(shard.fingerprint().encode() for shard in shards)).hex()
+        spec = replace(spec, identity={**spec.identity, "the clients' data": dealt})
+        return cls(settings, spec, shards, assign_profiles(settings, len(shards)))
+
+    @classmethod
+    def named(cls, settings: Settings) -> "Federation":
+        """The federation of the data set and the model that the settings name."""
+        if settings.dataset == "none":
+            raise InputError("Only `fedmq aggregator` can do without data. Name a --dataset.")
+        split = Split(settings, legacy=is_legacy(settings.out))
+        settings = revised(settings, partition=split.partition)
+        names, spec = split.client_names(), named_spec(split, settings)
+        dealt = {"clients": len(names), "partition": str(settings.partition)}
+        spec = replace(spec, identity={**spec.identity, **dealt, "samples": settings.samples})
+        spec = replace(spec, display_names=display_names_of(names, split.client_groups()))
+        unnamed = cls.of(spec, split.shards(len(names)), settings)
+        profiles = [
+            profile._replace(name=n) for profile, n in zip(unnamed.profiles, names, strict=True)
+        ]
+        return replace(unnamed, profiles=profiles)
+
+    def client_specs(self, make: MakeTrainer = TorchTrainer) -> list[ClientSpec]:
+        task, settings, specs = self.spec.task, self.spec.suited(self.settings), []
+        make_policy = policy_maker(settings, self.spec.objects)
+        holdout = settings.holdout_share(has_validation=bool(self.spec.validation))
+        for profile in self.profiles:
+            home = settings.out / "clients" / profile.name if settings.out else None
+            shard = self.shards[profile.shard]
+            trainer = make(task, shard, settings.device)
+            keeper = FinalModelKeeper(trainer.layout, home, None)
+            equipment = equip(trainer, shard, profile, settings, holdout=holdout, keep=keeper)
+            specs.append(ClientSpec(equipment, profile, make_policy, home))
+        return specs
+
+    def simulation(self) -> AbstractContextManager[Simulation]:
+        workers = workers_for(self.spec.task, self.settings)
+        clients = self.client_specs(workers.make_trainer)
+        opener = open_sites if self.settings.sites else open_simulation
+        return opener(self.spec, clients, self.settings, workers)
+
+    def simulate(self) -> Result:
+        with self.simulation() as simulation:
+            return simulation.run()
+
+
+def workers_for(task: Task, settings: Settings) -> Workers:
+    """This machine's cores, or the cluster that the settings name."""
+    if not settings.cluster:
+        return Workers(settings.threads or core_count(), settings.seed)
+    from fedmq.cluster.training import RemoteWorkers
+
+    return RemoteWorkers(settings.cluster, task, settings.device, settings.seed)

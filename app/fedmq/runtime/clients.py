@@ -1,0 +1,47 @@
+"""Runs a PyTorch client: on the model and data that settings name, or that a program gives."""
+
+from fedmq.models.registry import named_task
+from fedmq_client.runtime import joining
+from fedmq_client.runtime.app import client_folder, drive_client
+from fedmq_client.runtime.equipment import equip
+from fedmq_client.runtime.final_model import FinalModelKeeper
+from fedmq_client.runtime.profiles import profile_of
+from fedmq_client.torch.trainer import TorchTrainer
+from fedmq_shared.config.settings import Settings
+from fedmq_shared.dataset import Dataset
+from fedmq_shared.schema import Schema
+from fedmq_shared.torch.model import Module, TorchModel
+from fedmq_shared.torch.process import use_threads
+from fedmq_shared.torch.task import Task
+from fedmq_shared.user_code.importing import Objects
+
+
+def join(settings: Settings) -> None:
+    """Take part as `fedmq client` does."""
+    joining.join(settings, _named_trainer)
+
+
+def _named_trainer(settings: Settings, schema: Schema | None, data: Dataset) -> TorchTrainer:
+    if settings.threads:
+        use_threads(settings.threads)
+    return TorchTrainer(named_task(settings, schema), data, settings.device)
+
+
+def take_part(task: Task, data: Dataset, settings: Settings, objects: Objects) -> Module | None:
+    """Returns the final model, if it came. With `stay`, it never returns."""
+    if settings.threads:
+        use_threads(settings.threads)
+    with client_folder(settings):
+        while True:
+            trainer = TorchTrainer(task, data, settings.device)
+            keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, None))
+            profile, holdout = profile_of(settings), settings.holdout
+            equipment = equip(trainer, data, profile, settings, holdout=holdout, keep=keeper)
+            drive_client(equipment, settings, objects=objects)
+            if not settings.stay:
+                break
+    if keeper.weights is None:
+        return None
+    network = TorchModel(task, 0, settings.device, data)
+    network.load(keeper.weights)
+    return network.module.eval()

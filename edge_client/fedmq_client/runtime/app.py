@@ -1,0 +1,135 @@
+"""Puts a client together, for a device or for the simulator, and runs it against a broker."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from fedmq_broker.mqtt.driver import LiveDriver
+from fedmq_broker.mqtt.endpoint import Endpoint
+from fedmq_broker.transport.node import Node, Packet
+from fedmq_client.device import DeviceStatus, OwnerLimits, Sensors, warn_of_missing_sensors
+from fedmq_client.policy.controller import ParticipationController
+from fedmq_client.policy.interfaces import Policy
+from fedmq_client.runtime.equipment import Equipment
+from fedmq_client.runtime.policies import owners_policy
+from fedmq_client.runtime.profiles import profile_of
+from fedmq_client.session.client import Client
+from fedmq_client.session.final_model import FinalModelClient
+from fedmq_client.session.privacy import PrivacyAccount
+from fedmq_client.session.roll_call import RollCallResponder
+from fedmq_client.session.schema import SchemaGuard
+from fedmq_client.state_store import StateStore
+from fedmq_shared import __version__
+from fedmq_shared.config.settings import Settings
+from fedmq_shared.protocol import wire
+from fedmq_shared.protocol.events import StateMachine
+from fedmq_shared.protocol.messages import Status
+from fedmq_shared.protocol.topics import Address, Topics
+from fedmq_shared.storage import check_client_folder, sole_use_of
+from fedmq_shared.user_code.importing import Objects
+
+
+class ClientApp:
+    """A client with its policy and its node.
+
+    `schema_run` is the run that its schema or its model came from, if either did. A simulated
+    client has no `privacy_store` of its own, and seeds its noise.
+    """
+
+    def __init__(
+        self,
+        equipment: Equipment,
+        name: str,
+        settings: Settings,
+        *,
+        policy: Policy | str | None,
+        store: StateStore,
+        sensors: Callable[[], DeviceStatus],
+        instance: int,
+        privacy_store: StateStore | None = None,
+        schema_run: bytes | None = None,
+    ) -> None:
+        trainer = equipment.learner.trainer
+        choosing, training = np.random.default_rng([settings.seed, *name.encode()]).spawn(2)
+        limits = OwnerLimits(settings.min_battery, settings.max_temperature, settings.daily_bytes)
+        controller = ParticipationController(
+            name, trainer.class_counts, policy, limits, sensors, store, choosing
+        )
+        privacy = PrivacyAccount(
+            settings.privacy_budget,
+            privacy_store or store,
+            equipment.open_accountant,
+            seeds_noise=privacy_store is None,
+        )
+        self.client = client = Client(
+            equipment.learner, controller, privacy, store, training, instance
+        )
+        topics = Topics(settings.federation)
+        self.will = Packet(topics.up(name), wire.encode(client.last_will))
+        role: StateMachine = FinalModelClient(
+            client, equipment.keep, is_wanted=settings.wants_final_model
+        )
+        if schema_run is not None:
+            role = SchemaGuard(role, schema_run)
+
+        def status(call: int) -> Status:
+            return Status(call, __version__, equipment.engine, trainer.examples, client.activity)
+
+        self.node = Node(
+            RollCallResponder(role, status),
+            Address(topics, name),
+            chunk_size=settings.chunk_size,
+            max_message_size=2 * trainer.layout.max_message_size,  # a Final may hold two models
+        )
+
+
+@contextmanager
+def client_folder(settings: Settings) -> Iterator[None]:
+    """Check what a client needs before it connects, and keep other processes out of its folder."""
+    Endpoint.parse(settings.broker, settings.credentials)
+    warn_of_missing_sensors(settings.min_battery, settings.max_temperature)
+    if settings.out is None:
+        yield
+        return
+    check_client_folder(settings.out, keeps_model=settings.wants_final_model)
+    with sole_use_of(settings.out):
+        yield
+
+
+def drive_client(
+    equipment: Equipment,
+    settings: Settings,
+    schema_run: bytes | None = None,
+    objects: Objects | None = None,
+) -> None:
+    """Run a client against a real broker, until the run finishes."""
+    profile = profile_of(settings)
+    app = ClientApp(
+        equipment,
+        profile.name,
+        settings,
+        policy=owners_policy(settings, objects or {}),
+        store=StateStore(settings.out),
+        sensors=Sensors(),
+        instance=secrets.randbits(32),
+        privacy_store=StateStore(
+            settings.out or _user_state() / settings.federation / profile.name
+        ),
+        schema_run=schema_run,
+    )
+    endpoint = Endpoint.parse(settings.broker, settings.credentials)
+    driver = LiveDriver(app.node, endpoint, keepalive=settings.keepalive, will=app.will)
+    driver.slowdown = profile.slowdown
+    try:
+        driver.run(on_leaving=app.client.interrupt)
+    finally:
+        app.client.save()
+
+
+def _user_state() -> Path:
+    """Where a client with no folder keeps its privacy account, which must outlive the process."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedmq").expanduser()

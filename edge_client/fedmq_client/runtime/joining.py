@@ -1,0 +1,127 @@
+"""Runs a command-line client: it learns a run's recipe, schema and model, and takes part."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fedmq_broker.mqtt.exchange import exchange
+from fedmq_client.onnx.bundle import MAX_BYTES
+from fedmq_client.onnx.trainer import OnnxTrainer
+from fedmq_client.runtime.app import client_folder, drive_client
+from fedmq_client.runtime.equipment import equip
+from fedmq_client.runtime.final_model import FinalModelKeeper
+from fedmq_client.runtime.own_data import Examples, OwnData, open_data
+from fedmq_client.runtime.profiles import profile_of
+from fedmq_client.session.graphs import GraphClient
+from fedmq_client.session.roll_call import RollCallResponder, StandBy
+from fedmq_client.session.schema import SchemaClient, SchemaGuard, SchemaOutdated
+from fedmq_client.state_store import StateStore
+from fedmq_shared import __version__
+from fedmq_shared.config.loading import revised
+from fedmq_shared.config.recipe import MODEL, OWN_CODE, Recipe, unset_in
+from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.named import NAMES
+from fedmq_shared.dataset import Dataset
+from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.protocol.events import StateMachine
+from fedmq_shared.protocol.messages import Status
+from fedmq_shared.schema import Schema
+
+if TYPE_CHECKING:
+    from fedmq_client.torch.trainer import TorchTrainer
+
+log = logging.getLogger("fedmq.client")
+
+
+NamedTrainer = Callable[[Settings, Schema | None, Dataset], "TorchTrainer"]
+"""Builds a PyTorch trainer for the model that the settings name."""
+
+
+def join(settings: Settings, named_trainer: NamedTrainer | None = None) -> None:
+    """Take part until a run finishes, or with `stay` in one run after another.
+
+    With no `named_trainer`, the device trains the graphs that the aggregator sends.
+    """
+    if settings.epsilon and not named_trainer:
+        raise InputError("fedmq-edge cannot do DP-SGD. Use `fedmq client` for --epsilon.")
+    with client_folder(settings), open_data(settings) as data:
+        device = _Device(settings, data, named_trainer)
+        while True:
+            try:
+                device.take_part()
+            except SchemaOutdated as news:
+                log.info("%s Asking for its model, columns and scaling.", news)
+            except (InputError, PeerError) as error:
+                if not settings.stay:
+                    raise
+                device.stand_by(error)
+            else:
+                if not settings.stay:
+                    return
+                log.info("Waiting for the next run.")
+
+
+class _Device:
+    """The steps by which one device enters a run."""
+
+    def __init__(
+        self, settings: Settings, data: OwnData, named_trainer: NamedTrainer | None
+    ) -> None:
+        self._settings = settings
+        self._data = data
+        self._named_trainer = named_trainer
+        self._last_refusal = ""
+
+    def take_part(self) -> None:
+        settings, run = self._settings, None
+        recipe: Recipe = {}
+        schema = None
+        knows_all = settings.dataset in NAMES and settings.is_given("model") and self._named_trainer
+        if not knows_all:
+            last_run = b"" if settings.stay else StateStore(settings.out).run_id()
+            asking = SchemaClient(self._data.describe, last_run)
+            self._exchange(asking, "waiting for a run")
+            if asking.has_finished:
+                log.info("The run has finished.")
+                StateStore(settings.out).save("run", {})
+                return
+            if asking.recipe is None and not self._named_trainer:
+                raise InputError("The aggregator is too old to send its model. Upgrade it.")
+            recipe, schema, run = asking.recipe or {}, asking.schema, asking.run
+        self._train(self._data.examples(recipe, schema), recipe, run)
+
+    def stand_by(self, error: Exception) -> None:
+        """Sit out a run that does not suit this device. A fault of the link is raised again."""
+        if str(error) != self._last_refusal:
+            log.warning("Sitting this run out. %s", error)
+        self._last_refusal = str(error)
+        self._data.forget()
+        # The error's text may quote the data, so it stays in the log.
+        self._exchange(StandBy(), "sitting a run out; see its log")
+
+    def _train(self, examples: Examples, recipe: Recipe, run: bytes | None) -> None:
+        data, schema, settings, grown = examples
+        if not settings.is_given("model"):
+            settings = revised(settings, **unset_in(settings, recipe, MODEL))
+        if self._named_trainer and settings.model != OWN_CODE:
+            trainer: TorchTrainer | OnnxTrainer = self._named_trainer(settings, schema, data)
+        else:
+            fetching = GraphClient(run or b"")
+            self._exchange(SchemaGuard(fetching, run or b""), "fetching the model")
+            trainer = OnnxTrainer(fetching.bundle, data, threads=settings.threads)
+        keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, schema))
+        profile, holdout = profile_of(settings), settings.holdout
+        equipment = equip(
+            trainer, data, profile, settings, holdout=holdout, keep=keeper, grown=grown
+        )
+        self._last_refusal = ""
+        drive_client(equipment, settings, run)
+
+    def _exchange(self, role: StateMachine, state: str) -> None:
+        engine = "PyTorch" if self._named_trainer else "onnxruntime"
+
+        def status(call: int) -> Status:
+            return Status(call, __version__, engine, self._data.count, state)
+
+        name = profile_of(self._settings).name
+        exchange(RollCallResponder(role, status), name, self._settings, 2 * MAX_BYTES)

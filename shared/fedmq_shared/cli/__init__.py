@@ -1,0 +1,1 @@
+"""What the two commands, `fedmq` and `fedmq-edge`, have in common."""

@@ -1,0 +1,57 @@
+"""The files from which a trained model can be built again, in a run's or a client's folder."""
+
+from pathlib import Path
+from typing import Any
+
+from fedmq_shared import storage
+from fedmq_shared.config.loading import write_toml
+from fedmq_shared.config.settings import PLUGIN_SETTINGS, Data, Settings, Watching
+from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.schema import Schema
+from fedmq_shared.storage import replacing
+from fedmq_shared.tensors.layout import Layout, Weights
+from fedmq_shared.user_code.importing import absolute
+
+MODEL_FILE = "model.safetensors"
+SCHEMA_FILE = "schema.json"
+SETTINGS_FILE = "settings.toml"
+
+
+def save_model(folder: Path, layout: Layout, weights: Weights, name: str = MODEL_FILE) -> str:
+    """Write `weights` as `load_state_dict` takes them. Returns their digest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return storage.write_tensors(folder / name, layout.tensors_of(weights))
+
+
+def save_description(folder: Path, settings: Settings, schema: Schema | None) -> None:
+    """Write the settings and the schema, leaving out secrets.
+
+    With no schema, the model and data came from Python, and the settings that name them are unused.
+    """
+    private = {"broker", "cluster", "credentials", "out", "upstream", "upstream_credentials"}
+    private |= {"dataset"} if "://" in settings.dataset else set()  # a URL may hold a password
+    unused = {*Watching.model_fields, *(() if schema else Data.model_fields)}
+    stored: dict[str, Any] = settings.model_dump(mode="json", exclude={*private, *unused})
+    for key in stored.keys() & {"model", *PLUGIN_SETTINGS}:
+        specs = stored[key]
+        stored[key] = list(map(absolute, specs)) if isinstance(specs, list) else absolute(specs)
+    write_toml(folder / SETTINGS_FILE, stored)
+    if schema:
+        with replacing(folder / SCHEMA_FILE) as stream:
+            stream.write(schema.pack())
+
+
+def is_legacy(folder: Path | None) -> bool:
+    """Whether `folder` holds a run that began under the first rules for reading tables."""
+    stored = load_schema(folder)
+    return stored is not None and stored.is_legacy
+
+
+def load_schema(folder: Path | None) -> Schema | None:
+    """The schema stored in `folder`, or None if there is none."""
+    if folder is None or not (file := folder / SCHEMA_FILE).is_file():
+        return None
+    try:
+        return Schema.unpack(file.read_bytes())
+    except (PeerError, OSError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Restore it from a copy.") from None
