@@ -21,8 +21,8 @@ with atheris.instrument_imports(include=["fedmq_shared", "fedmq_broker", "fedmq_
     from fedmq_shared.compression import entropy, snapshot
     from fedmq_shared.compression.patch import eight_bit, top_k
     from fedmq_shared.errors import PeerError
+    from fedmq_shared.protocol import binary, wire
     from fedmq_shared.protocol import messages as m
-    from fedmq_shared.protocol import wire
     from fedmq_shared.protocol.events import Meter
     from fedmq_shared.schema import Schema
     from fedmq_shared.tensors.layout import Layout, Slot
@@ -55,7 +55,7 @@ def message_samples() -> list[bytes]:
     update = m.Update(b"run1", 1, 0, 9, COSTS, "patch", patch_samples()[0], b"", b"")
     whole = wire.encode(update)
     pieces = [
-        m.Chunk(wire.digest_of(whole), len(whole), at, 1, whole[at : at + 60]) for at in (0, 60)
+        m.Chunk(binary.digest_of(whole), len(whole), at, 1, whole[at : at + 60]) for at in (0, 60)
     ]
     others: list[m.Message] = [
         update._replace(form="dense", delta=tensor_samples()[0], buffers=tensor_samples()[1]),
@@ -65,7 +65,8 @@ def message_samples() -> list[bytes]:
         m.Receipt(1, 1, "accepted", 0.1, 0.1, 0.1, 0.1, "why"),
         m.Hello(1, b"", 9, b"", 0),
         m.Join(1, None, (0.1, 0.2)),
-        m.Skip(1, "policy", None),
+        m.Signed(b"abc", bytes(64), bytes(32)),
+        m.Skip(1, "policy"),
         m.Nack(b"", 1, [(0, 5)]),
     ]
     return [whole, _APART.join(map(wire.encode, pieces)), *map(wire.encode, others)]

@@ -30,7 +30,7 @@ def test_the_protocol_page_lists_every_field_in_order():
 
 def test_the_protocol_pages_bytes_mean_what_it_says():
     join, patch = map(bytes.fromhex, re.findall(r"^hex: (.*)", PROTOCOL, re.MULTILINE))
-    assert wire.encode(messages.Join(7, 5, None)) == join
+    assert wire.encode(messages.Join(7, 5)) == join
     decoded = unpack_patch(patch, 10)
     assert (decoded.indices.tolist(), decoded.values.tolist()) == ([1, 4], [0.25, -0.5])
 

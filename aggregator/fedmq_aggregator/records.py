@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from fedmq_shared import payoff
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.messages import Verdict
-from fedmq_shared.protocol.wire import digest_of
 
 
 class Entry(NamedTuple):

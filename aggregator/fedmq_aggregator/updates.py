@@ -10,8 +10,8 @@ import numpy as np
 from fedmq_shared.compression.entropy import unpack_patch
 from fedmq_shared.compression.patch import Factors, Patch
 from fedmq_shared.errors import PeerError
+from fedmq_shared.protocol.binary import Buffer
 from fedmq_shared.protocol.messages import RewardTerms, Telemetry, Update, Verdict
-from fedmq_shared.protocol.wire import Buffer
 from fedmq_shared.tensors.layout import Layout
 from fedmq_shared.tensors.packing import Array, Tensors, blocks, unpack_tensors
 

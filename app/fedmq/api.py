@@ -60,9 +60,10 @@ def run_aggregator(
     **settings: Any,
 ) -> Result:
     """Run the aggregator against a broker until its last round; `clients=N` waits for N first."""
-    from fedmq.runtime.server_app import aggregate
+    from fedmq.runtime.server_app import aggregate, show_key
 
     resolved, objects = _resolved(roles.AGGREGATOR, settings, broker=broker, out=out)
+    show_key(resolved)
     return aggregate(_spec(task, validation, test, objects), resolved)
 
 

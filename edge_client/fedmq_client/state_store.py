@@ -60,10 +60,12 @@ class StateStore:
     def add_receipt(self, receipt: StoredReceipt) -> None:
         if self._folder:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / RECEIPTS_FILE).open("a+b", buffering=0) as file:
+            with open(
+                self._folder / RECEIPTS_FILE, "a+b", buffering=0, opener=storage.privately
+            ) as file:
                 file.seek(max(0, file.tell() - 1))
                 is_torn = file.read(1) not in (b"", b"\n")  # by a power cut
-                file.write(b"\n" * is_torn + msgspec.json.encode(receipt) + b"\n")
+                file.write((b"\n" if is_torn else b"") + msgspec.json.encode(receipt) + b"\n")
 
 
 def read_receipts(folder: Path) -> list[StoredReceipt]:
@@ -72,7 +74,7 @@ def read_receipts(folder: Path) -> list[StoredReceipt]:
     if not file.is_file():
         raise InputError(
             f"{folder} holds no {RECEIPTS_FILE}. Name the --out folder of a client that has been "
-            "paid. A client or an aggregator of the first release keeps none."
+            "paid."
         )
     receipts = []
     for number, line in enumerate(storage.decoded(file.read_bytes(), file).split("\n"), 1):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.tensors.packing import Array, raw_bytes
 
 _MAX_CLASS_NUMBER = 2**24  # larger whole numbers are measurements, and too many to count

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedmq_shared.errors import InputError, PeerError
-from fedmq_shared.protocol.wire import Buffer
+from fedmq_shared.protocol.binary import Buffer
 
 MAX_BYTES = 2**19
 MAX_CLASSES = 1000

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from fedmq_shared.errors import FedmqError, InputError
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.tensors.packing import Tensors, raw_bytes
 
 log = logging.getLogger("fedmq")
@@ -33,12 +33,12 @@ READER_TIMEOUT = 10.0  # seconds that a write waits, on Windows, for readers to 
 def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` in one step, once it is written whole.
 
-    With `durable`, it is then on the disk itself. With `new`, nothing of value is at `path`, and
-    writing in place spares the disk a second sync.
+    Only its owner can read it. With `durable`, it is then on the disk itself. With `new`,
+    nothing of value is at `path`, and writing in place spares the disk a second sync.
     """
     draft = path if new else path.with_name(path.name + ".part")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=privately) as file:
             yield file
             if durable:
                 file.flush()
@@ -54,6 +54,11 @@ def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterato
             f"Cannot write {path}: {error.strerror}. What was saved before is intact; free some "
             "space or make the file writable, then run the same command again."
         ) from None
+
+
+def privately(path: str, flags: int) -> int:
+    """An opener for `open`, under which a new file is its owner's alone."""
+    return os.open(path, flags, 0o600)
 
 
 def _sync(descriptor: int) -> None:
@@ -92,11 +97,12 @@ def _replace(draft: Path, path: Path) -> None:
 
 @contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
-    """Create `folder` and keep other processes out. The lock dies with this process."""
+    """Create `folder`, and keep other users and processes out. The lock dies with this process."""
     lock = FileLock(folder / "lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
+        _make_private(folder)
     except Timeout:
         raise InputError(
             f"Another fedmq process is using {folder}. Stop it, or choose another --out."
@@ -111,6 +117,15 @@ def sole_use_of(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _make_private(folder: Path) -> None:
+    """Close a folder to other users; or if it also holds the user's own files, only ours in it."""
+    entries = list(folder.iterdir())
+    ours = [entry for entry in entries if _RUN_FILES.fullmatch(entry.name)]
+    for path in [folder, *ours] if ours == entries else ours:
+        with suppress(OSError):  # FAT has no modes, and only its owner can change a folder's
+            path.chmod(path.stat().st_mode & 0o700)
+
+
 _DATABASE = "run.sqlite"
 _CLIENT_MARKERS = ("run.safetensors", "policy.safetensors")
 _RUN_MARKERS = (_DATABASE, *_CLIENT_MARKERS)
@@ -119,7 +134,8 @@ _RESULT_FILES = ("summary.json", "best.safetensors", "last.safetensors")
 _RUN_FILES = re.compile(
     r"run\.sqlite.*|(model|best|last|run|policy|replica|personal|privacy)\.safetensors|(settings|tuning)\.toml"
     r"|(schema|summary|presence|finished|upstream)\.json|(broker|client|dashboard)\.log|lock"
-    r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard",
+    r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard"
+    r"|uplink|device\.name|aggregator\.pub",
     re.IGNORECASE,  # as the file systems of macOS and Windows are
 )
 
@@ -137,7 +153,7 @@ def check_output(path: Path, *inputs: Path) -> None:
     for spelling in (target, Path(os.path.realpath(path.parent), path.name)):
         for folder in spelling.parents[:2]:
             name = spelling.relative_to(folder).as_posix()
-            if _RUN_FILES.fullmatch(name) and any((folder / m).exists() for m in _RUN_MARKERS):
+            if _RUN_FILES.fullmatch(name) and holds_state(folder):
                 raise InputError(f"{name} belongs to the run in {folder}. Write to another file.")
 
 
@@ -156,6 +172,11 @@ def check_client_folder(folder: Path, *, keeps_model: bool) -> None:
             raise InputError(f"{folder} holds a run. Choose another --out for the client.")
         if keeps_model:
             _refuse_existing(folder, *_MODEL_FILES, writer="client")
+
+
+def holds_state(folder: Path) -> bool:
+    """Whether a client, a site or a run has been kept in `folder`."""
+    return any((folder / marker).exists() for marker in _RUN_MARKERS)
 
 
 def _holds_client(folder: Path) -> bool:

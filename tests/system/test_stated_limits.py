@@ -38,7 +38,7 @@ def test_1024_levels_of_nesting_in_a_field_that_is_ignored():
     def join(levels):
         return msgpack.packb([1, 22, 7, None, None, None])[:-1] + b"\x91" * levels + b"\xc0"
 
-    assert wire.decode(join(1000)) == Join(7, None, None)
+    assert wire.decode(join(1000)) == Join(7, None)
     with pytest.raises(PeerError):
         wire.decode(join(1025))
 

@@ -31,7 +31,7 @@ class JoinRates:
             joined = isinstance(choice, Join)
             if joined:
                 self._when_joined[client] = self.rate(client)
-            if isinstance(choice, Join) or choice.cause == "policy":
+            if isinstance(choice, Join) or choice.reason == "policy":
                 self._rates[client] = payoff.next_join_rate(self.rate(client), joined)
 
     def claim_bonus(self, client: str, terms: RewardTerms) -> float:

@@ -8,12 +8,12 @@ from typing import Literal
 from fedmq_shared.compression.entropy import MAX_CATCH_UP, pack_patch
 from fedmq_shared.compression.patch import Patch, merged
 from fedmq_shared.compression.snapshot import pack_snapshot
-from fedmq_shared.protocol.messages import LOW_RANK
+from fedmq_shared.protocol.messages import PATCH
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import pack_tensors
 
-_Start = tuple[int, bool] | Literal["snapshot", "dense"]
-"""What a download builds on: a version, with whether its holder reads factors, or nothing."""
+_Start = int | Literal["snapshot", "dense"]
+"""What a download builds on: a version, or nothing."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class Distributor:
 
     def download(self, have: int | None, capabilities: Collection[str]) -> Download:
         """The cheapest download that a client which holds version `have` can read."""
-        if "patch" not in capabilities:
+        if PATCH not in capabilities:
             return self._cached("dense")
         if have is None or not 0 <= self._version - have <= len(self._patches):
             return self._cached("snapshot")
-        return self._cached((have, LOW_RANK in capabilities))
+        return self._cached(have)
 
     def _cached(self, start: _Start) -> Download:
         if start not in self._cache:
@@ -77,13 +77,13 @@ class Distributor:
                     self._cache[start] = self._dense()
                 case "snapshot":
                     self._cache[start] = self._snapshot()
-                case have, reads_factors:
-                    self._cache[start] = self._catch_up(have, reads_factors)
+                case have:
+                    self._cache[start] = self._catch_up(have)
         return self._cache[start]
 
-    def _catch_up(self, have: int, reads_factors: bool) -> Download:
+    def _catch_up(self, have: int) -> Download:
         missed = list(self._patches)[len(self._patches) - (self._version - have) :]
-        if reads_factors and any(patch.factors for patch in missed):
+        if any(patch.factors for patch in missed):
             packed = b"".join(map(pack_patch, missed))
         elif patch := merged(missed, self._layout.size):
             packed = pack_patch(patch)

@@ -13,9 +13,8 @@ from fedmq_aggregator.server.pace import Pace
 from fedmq_aggregator.server.recording import Traffic
 from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.server.run import Run
-from fedmq_shared.compression.codecs import codec_for
 from fedmq_shared.errors import FedmqError
-from fedmq_shared.protocol import wire
+from fedmq_shared.protocol import signatures, wire
 from fedmq_shared.protocol.events import (
     Action,
     Announce,
@@ -31,7 +30,6 @@ from fedmq_shared.protocol.events import (
     Work,
 )
 from fedmq_shared.protocol.messages import (
-    LOW_RANK,
     Announcement,
     Bye,
     Hello,
@@ -197,7 +195,7 @@ class Aggregator:
                 round_.declined_bytes += costs[client]
 
     def _close(self, round_: OpenRound, now: float) -> None:
-        run, settings, meter = self.run, self.run.settings, self.meter
+        run, meter = self.run, self.meter
         nothing_learned = not run.model.version and not round_.uploads
         if run.is_last(round_.number) and nothing_learned and self.clients.last_failure:
             raise FedmqError(self.clients.last_failure)
@@ -207,8 +205,6 @@ class Aggregator:
         self._pace = round_.pace
         offline = sorted(run.state.clients.keys() - self.sessions.online)
         self._empty_rounds = 0 if round_.uploads or meter.starved else self._empty_rounds + 1
-        low_rank = settings.low_rank and self.sessions.all_can(LOW_RANK)
-        run.model.codec = codec_for(settings.codec, low_rank=low_rank)
         self.clients.actions.append(Work(lambda: run.close(round_, traffic, offline), 0))
 
     def _on_settled(self, receipts: list[tuple[str, Receipt]], now: float) -> None:
@@ -244,6 +240,6 @@ class Aggregator:
             run.is_evaluation_round,
             site_pay=tuple(sites[:MAX_LISTED_SITES]),
         )
-        self.clients.announcement_size = len(wire.encode(announcement))
+        self.clients.announcement_size = len(wire.encode(announcement)) + signatures.OVERHEAD
         self.clients.actions.append(Announce(announcement, len(self.sessions.online)))
         self.done = run.finished

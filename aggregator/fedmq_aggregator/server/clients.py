@@ -99,6 +99,7 @@ class ClientHandler:
             settings.config,
             settings.hard_budget,
             held.joined if held else 0,
+            hello.instance,
             policy=DEFAULT_POLICY if is_factory(settings.policy) else settings.policy,
             rounds=settings.rounds,
             holdout=run.holdout,
@@ -179,7 +180,7 @@ class ClientHandler:
 
     def _on_skip(self, client: str, skip: Skip, round_: OpenRound) -> None:
         if skip.evaluates and self.run.is_evaluation_round and client not in round_.choices:
-            self._send_model(client, Join(skip.round, skip.have, None), b"")
+            self._send_model(client, Join(skip.round, skip.have), b"")
         round_.add_choice(client, skip)
 
     def _on_join(self, client: str, session: Session, join: Join, round_: OpenRound) -> None:
@@ -236,12 +237,16 @@ class ClientHandler:
     def _on_failure(
         self, client: str, session: Session, failure: Failure, round_: OpenRound
     ) -> None:
-        log.warning("%s failed in round %d: %r", client, failure.round, failure.cause)
+        log.warning(
+            "%s failed in round %d with %r. Its log says why.", client, failure.round, failure.cause
+        )
         session.release()
         session.failures += 1
         round_.stop_waiting_for(client)
         round_.failures[client] = failure.cause
-        self.last_failure = f"No client can train. {client} reports {failure.cause!r}."
+        self.last_failure = (
+            f"No client can train. See the log of {client} for its {failure.cause!r}."
+        )
         failures = (each.failures for each in self.sessions.by_client.values())
         if not self.run.model.version and min(failures) >= MAX_FAILURES:
             raise FedmqError(self.last_failure)

@@ -16,7 +16,7 @@ from fedmq_shared.protocol.events import (
     Send,
     StateMachine,
 )
-from fedmq_shared.protocol.messages import PERSONAL, Bye, Collect, EvalResult, Final, Hello
+from fedmq_shared.protocol.messages import Bye, Collect, EvalResult, Final, Hello
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import pack_tensors
 
@@ -33,11 +33,10 @@ class FinalModelServer(Middleware):
         super().__init__(inner)
         self._final_weights = final
         self._origin = origin
-        self._personal: set[str] = set()
         self._run = run
         self._owed: set[str] = set(run.store.database.fact("owed") or ())
         self._away = set() if run.finished else self._owed.copy()  # until they say Hello
-        self._finals: dict[bool, Final] = {}
+        self._final: Final | None = None
         self._notice: Announce | None = None
         self._closes_at = math.inf
         self._last_left_at = -math.inf
@@ -85,8 +84,7 @@ class FinalModelServer(Middleware):
     def _receive(self, event: Received, now: float) -> list[Action]:
         client = event.sender
         match event.message:
-            case Hello(capabilities=capabilities):
-                (self._personal.add if PERSONAL in capabilities else self._personal.discard)(client)
+            case Hello():
                 self._away.discard(client)
             case Bye() if client in self._owed:
                 self._away.add(client)
@@ -102,9 +100,8 @@ class FinalModelServer(Middleware):
         return []
 
     def _send_model(self, client: str) -> Action:
-        origin = self._origin if client in self._personal else None
-        if (key := origin is not None) not in self._finals:
+        if self._final is None:
             tensors_of = self._run.model.layout.tensors_of
-            models = filter(None, [self._final_weights(), origin])
-            self._finals[key] = Final(*(pack_tensors(tensors_of(each)) for each in models))
-        return Send(client, self._finals[key])
+            models = filter(None, [self._final_weights(), self._origin])
+            self._final = Final(*(pack_tensors(tensors_of(each)) for each in models))
+        return Send(client, self._final)

@@ -69,9 +69,8 @@ def choices_in(round_: OpenRound) -> list[Choice]:
 
 def _choice(client: str, round_: OpenRound) -> Choice:
     choice = round_.choices[client]
-    q_skip, q_join = choice.values or (None, None)
-    values = q_skip, q_join, choice.fedfa_value
+    q_skip, q_join, q_fedfa = (*choice.values, None, None, None)[:3]
     if isinstance(choice, Skip):
-        return Choice(client, "skipped", choice.cause, *values)
+        return Choice(client, "skipped", choice.reason, q_skip, q_join, q_fedfa)
     action = "declined" if client in round_.declined else "joined"
-    return Choice(client, action, "policy", *values, choice.augmented)
+    return Choice(client, action, "policy", q_skip, q_join, q_fedfa, choice.augmented)

@@ -105,7 +105,7 @@ class OpenRound:
         self.stop_waiting_for(client)
         working_on = session.working_on
         if working_on == self.number:
-            self.choices.setdefault(client, Join(working_on, None, None))
+            self.choices.setdefault(client, Join(working_on, None))
         if working_on == self.number or (working_on and self.awaits_all):
             if client in self.applicants:
                 return

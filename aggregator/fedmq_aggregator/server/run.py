@@ -388,7 +388,7 @@ class Run:
             isinstance(choice, Join)
             for client, choice in round_.choices.items()
             if self.pipeline.screen.standing(client).is_good
-            and (isinstance(choice, Join) or choice.cause == "policy")
+            and (isinstance(choice, Join) or choice.reason == "policy")
         ]
         # From the median, so that no one client's report can move γ.
         reports = cpu_reports(round_)

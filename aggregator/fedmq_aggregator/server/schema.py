@@ -24,8 +24,8 @@ from fedmq_shared.protocol.events import (
 from fedmq_shared.protocol.messages import (
     Agreed,
     Announcement,
+    AskRecipe,
     Described,
-    Hello,
     Recipe,
     RewardTerms,
 )
@@ -56,20 +56,16 @@ class SchemaCollector:
         self._clients = clients
         self._window = window
         self._recipe = Recipe(b"", recipe, b"")
-        self._warned: set[str] = set()
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
             case Connected():
-                return [Announce(_CALL._replace(has_recipe=True), 0)]
-            case Received(client, Described(payload)) if not payload:
+                return [Announce(_CALL, 0)]
+            case Received(client, AskRecipe()):
                 return [Send(client, self._recipe)]
             case Received(client, Described(payload)) if len(self.schemas) < MAX_CLIENTS:
                 if schema := _unpacked(client, payload):
                     self._add(client, schema, now)
-            case Received(client, Hello()) if client not in self.schemas:
-                if _add_new(self._warned, client):
-                    _warn_of_old_schema(client)
         self.done = now >= self.wake_at or len(self.schemas) >= (self._clients or math.inf)
         return []
 
@@ -99,38 +95,25 @@ def compatible(schemas: Mapping[str, Schema], own: Schema | None) -> dict[str, S
 
 
 class SchemaResponder(Middleware):
-    """Answers every description with the run's schema, and an empty one with its recipe.
-
-    If the schema was negotiated, it also warns of clients that bring an earlier run's.
-    """
+    """Answers every description with the run's schema, and every request for its recipe."""
 
     def __init__(
-        self,
-        inner: StateMachine,
-        schema: Schema | None,
-        run: bytes,
-        recipe: bytes = b"{}",
-        *,
-        is_negotiated: bool = True,
+        self, inner: StateMachine, schema: Schema | None, run: bytes, recipe: bytes = b"{}"
     ) -> None:
         super().__init__(inner)
         self._schema = schema
         self._answer = Agreed(schema.pack() if schema else b"")
         self._recipe = Recipe(run, recipe, self._answer.schema)
-        self._run = run if is_negotiated else None
         self._checked: set[str] = set()
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
-            case Received(client, Described(payload)) if not payload:
+            case Received(client, AskRecipe()):
                 return [Send(client, self._recipe)]
             case Received(client, Described(payload)):
                 if self._schema and _add_new(self._checked, client):
                     _check_fit(client, payload, self._schema)
                 return [Send(client, self._answer)]
-            case Received(client, Hello(run=run)) if self._run and run not in (b"", self._run):
-                if _add_new(self._checked, client):
-                    _warn_of_old_schema(client)
         return self.inner.handle(event, now)
 
 
@@ -181,12 +164,4 @@ def _warn_of_misfit(client: str, theirs: Schema, ours: Schema) -> None:
         client,
         _summary(theirs),
         _summary(ours),
-    )
-
-
-def _warn_of_old_schema(client: str) -> None:
-    log.warning(
-        "%s has not asked for this run's columns and scaling. If it is a `fedmq client` of an "
-        "older release that was left running, it still uses the last run's: restart it.",
-        client,
     )

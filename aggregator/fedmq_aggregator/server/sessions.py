@@ -60,9 +60,6 @@ class Sessions:
         """Remove and return the session that `drop` set aside for this client, if any."""
         return self._departed.pop(client, None)
 
-    def all_can(self, capability: str) -> bool:
-        return all(capability in each.hello.capabilities for each in self.by_client.values())
-
     def working(self) -> dict[str, bool]:
         """For each client that is online, whether it has a round in hand. Safe from any thread."""
         online, sessions = self.online.copy(), self.by_client.copy()

@@ -13,7 +13,6 @@ from fedmq_shared.config.loading import DEVICE_FILE
 from fedmq_shared.config.roles import Role
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
-from fedmq_shared.protocol.messages import Status
 from fedmq_shared.protocol.topics import Topics
 
 ROLL_CALL_SECONDS = 3.0
@@ -93,8 +92,7 @@ def devices(settings: Settings) -> None:
             )
     endpoint = Endpoint.parse(settings.broker, login)
     found = roll_call(endpoint, Topics(settings.federation), ROLL_CALL_SECONDS)
-    unknown = Status(0, "older", "PyTorch", 0, "in a run")
-    rows = [{"device": n} | (found[n] or unknown)._asdict() for n in sorted(found, key=by_number)]
+    rows = [{"device": n} | found[n]._asdict() for n in sorted(found, key=by_number)]
     if not rows:
         click.echo(f"No device answers in the federation {settings.federation!r} at {endpoint}.")
         return

@@ -89,10 +89,9 @@ def site(settings: Settings) -> None:
     \b
     Example: fedmq site --broker mqtt://localhost --upstream mqtt://lab.local --name annex
     """
-    from fedmq.site.live import run_site
-    from fedmq_client.runtime.profiles import profile_of
+    from fedmq.site.live import default_folder, run_site
 
-    settings = revised(settings, out=settings.out or RUNS / f"site-{profile_of(settings).name}")
+    settings = revised(settings, out=settings.out or default_folder(settings, RUNS))
     paid = sum(client["paid"] for client in run_site(settings).summary["clients"])
     logging.getLogger("fedmq").info("Passed on %.3f. The ledger is in %s.", paid, settings.out)
 

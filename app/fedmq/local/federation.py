@@ -22,7 +22,7 @@ from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.machine import core_count
 from fedmq_shared.model_files import is_legacy
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.torch.task import Task
 
 MakeTrainer = Callable[[Task, Dataset, str], TorchTrainer]

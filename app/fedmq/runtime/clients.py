@@ -2,7 +2,7 @@
 
 from fedmq.models.registry import named_task
 from fedmq_client.runtime import joining
-from fedmq_client.runtime.app import client_folder, drive_client
+from fedmq_client.runtime.app import drive_client, open_device
 from fedmq_client.runtime.equipment import equip
 from fedmq_client.runtime.final_model import FinalModelKeeper
 from fedmq_client.runtime.profiles import profile_of
@@ -31,13 +31,13 @@ def take_part(task: Task, data: Dataset, settings: Settings, objects: Objects) -
     """Returns the final model, if it came. With `stay`, it never returns."""
     if settings.threads:
         use_threads(settings.threads)
-    with client_folder(settings):
+    with open_device(settings) as (settings, verifier):
         while True:
             trainer = TorchTrainer(task, data, settings.device)
             keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, None))
             profile, holdout = profile_of(settings), settings.holdout
             equipment = equip(trainer, data, profile, settings, holdout=holdout, keep=keeper)
-            drive_client(equipment, settings, objects=objects)
+            drive_client(equipment, settings, verifier, objects=objects)
             if not settings.stay:
                 break
     if keeper.weights is None:

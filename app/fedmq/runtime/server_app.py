@@ -46,20 +46,27 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import SETTINGS_FILE, save_description
+from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 from fedmq_shared.storage import check_run_folder, sole_use_of
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.process import use_threads
 from fedmq_shared.user_code.plug_in import PlugInError
+from fedmq_shared.user_state import signer_for
 
 log = logging.getLogger("fedmq")
+
+SIMULATED_KEY = bytes(KEY_BYTES)
 
 
 class ServerApp:
     """An aggregator with its model, rules and node, and the result files that it keeps current."""
 
-    def __init__(self, spec: ServerSpec, settings: Settings, store: Store, fresh_id: bytes) -> None:
+    def __init__(
+        self, spec: ServerSpec, settings: Settings, store: Store, fresh_id: bytes, signer: Signer
+    ) -> None:
+        self.public_key = signer.public_key
         self.settings = settings = spec.suited(settings)
         self._spec = spec
         network = TorchModel(
@@ -82,15 +89,12 @@ class ServerApp:
         self.final = FinalModelServer(self.aggregator, self.run, self.results.final_weights, origin)
         recipe = pack_recipe(settings, has_named_model=bool(spec.schema), holdout=self.run.holdout)
         role = SchemaResponder(
-            GraphServer(self.final, self.run.id, self._graphs),
-            spec.schema,
-            self.run.id,
-            recipe,
-            is_negotiated=spec.is_negotiated,
+            GraphServer(self.final, self.run.id, self._graphs), spec.schema, self.run.id, recipe
         )
         self.node = Node(
             DeferDuringWork(role),
             Address(Topics(settings.federation), AGGREGATOR),
+            signer,
             chunk_size=settings.chunk_size,
             max_message_size=network.layout.max_message_size,
         )
@@ -160,8 +164,14 @@ def _versions() -> dict[str, str]:
 
 
 @contextmanager
-def open_aggregator(spec: ServerSpec, settings: Settings, fresh_id: bytes) -> Iterator[ServerApp]:
-    """Open the run in its folder, or in a temporary one. An interrupted run leaves results too."""
+def open_aggregator(
+    spec: ServerSpec, settings: Settings, fresh_id: bytes, signer: Signer | None = None
+) -> Iterator[ServerApp]:
+    """Open the run in its folder, or in a temporary one. An interrupted run leaves results too.
+
+    A simulation needs no `signer`.
+    """
+    signer = signer or Signer(SIMULATED_KEY, settings.federation)
     check_settings(settings)
     with ExitStack() as stack:
         folder = settings.out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -171,7 +181,7 @@ def open_aggregator(spec: ServerSpec, settings: Settings, fresh_id: bytes) -> It
         stack.enter_context(store.database.explained())
         if store.database.fact("run") and (folder / SETTINGS_FILE).is_file():
             settings = as_begun(settings, read_toml(folder / SETTINGS_FILE))
-        server = ServerApp(spec, settings, store, fresh_id)
+        server = ServerApp(spec, settings, store, fresh_id, signer)
         save_description(folder, settings, spec.schema)
         with store.database.transaction():
             store.database.set_fact("versions", _versions())
@@ -204,7 +214,14 @@ def _add_displays(stack: ExitStack, server: ServerApp, spec: ServerSpec) -> None
 
 
 def open_live(spec: ServerSpec, settings: Settings) -> AbstractContextManager[ServerApp]:
-    return open_aggregator(spec, settings, secrets.token_bytes(4))
+    signer = signer_for(settings.federation, settings.credentials)
+    return open_aggregator(spec, settings, secrets.token_bytes(4), signer)
+
+
+def show_key(settings: Settings) -> None:
+    """Log the public key, for the owner of a device that trusts another."""
+    key = signer_for(settings.federation, settings.credentials).public_key
+    log.info("This aggregator's key is %s.", key.hex())
 
 
 def aggregate(spec: ServerSpec, settings: Settings) -> Result:

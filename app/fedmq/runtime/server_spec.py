@@ -29,8 +29,6 @@ class ServerSpec:
     schema: Schema | None = None
     display_names: Mapping[str, str] = field(default_factory=dict)
     """What pages and progress lines call a client, where that is not its name."""
-    is_negotiated: bool = False
-    """Whether `schema` came from the clients' descriptions of their data."""
     objects: Objects = field(default_factory=dict)
     """The plug-ins that were given as Python objects."""
     site: SiteAccounts | None = None

@@ -5,11 +5,10 @@ A named data set has a fixed schema, and needs no negotiation.
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from fedmq.models.registry import named_task
 from fedmq.runtime.results.result import Result
-from fedmq.runtime.server_app import aggregate
+from fedmq.runtime.server_app import aggregate, show_key
 from fedmq.runtime.server_spec import ServerSpec, named_spec
 from fedmq_aggregator.records import by_number
 from fedmq_aggregator.server.schema import SchemaCollector, compatible
@@ -25,12 +24,14 @@ from fedmq_shared.errors import InputError
 from fedmq_shared.model_files import is_legacy, load_schema
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
+from fedmq_shared.user_state import signer_for
 
 log = logging.getLogger("fedmq")
 
 
 def serve(settings: Settings) -> Result:
     """Run the aggregator on the data and model that the settings name."""
+    show_key(settings)
     legacy = is_legacy(settings.out)
     if settings.dataset == "none" or (settings.validation and not settings.is_given("dataset")):
         records = settings.validation and read_records(settings.validation, settings, legacy=legacy)
@@ -44,8 +45,7 @@ def serve(settings: Settings) -> Result:
             schema, settings = _negotiate(split.schema, settings)
             split.adopt(schema)
         spec = named_spec(split, settings)
-    is_negotiated = spec.identity.get("dataset") not in NAMES
-    return aggregate(replace(spec, is_negotiated=is_negotiated), settings)
+    return aggregate(spec, settings)
 
 
 def _negotiate(own: Schema | None, settings: Settings) -> tuple[Schema, Settings]:
@@ -71,7 +71,7 @@ def collect_schemas(own: Schema | None, settings: Settings) -> tuple[Schema, Set
     )
     recipe = pack_recipe(settings, has_named_model=True)
     collector = SchemaCollector(own, settings.clients, settings.decision_window, recipe)
-    exchange(collector, AGGREGATOR, settings)
+    exchange(collector, AGGREGATOR, signer_for(settings.federation, settings.credentials), settings)
     heard = {name: collector.schemas[name] for name in sorted(collector.schemas, key=by_number)}
     devices = compatible(heard, own)
     if left_out := [name for name in heard if name not in devices]:

@@ -24,6 +24,7 @@ from fedmq_client.runtime.profiles import ClientProfile
 from fedmq_client.state_store import StateStore, StoredReceipt
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.tensors.packing import Tensors
 
 SERVER = Hardware(bandwidth=math.inf, latency=0.0)
@@ -69,7 +70,7 @@ class ClientSpec(NamedTuple):
 class Device:
     """A simulated device. Each boot starts a new client process on the same stored state."""
 
-    def __init__(self, spec: ClientSpec, settings: Settings, host: Host) -> None:
+    def __init__(self, spec: ClientSpec, settings: Settings, host: Host, key: bytes) -> None:
         self.trainer = spec.equipment.learner.trainer
         self.status = DeviceStatus()
         """What its sensors read, apart from the time."""
@@ -79,6 +80,7 @@ class Device:
         self._spec = spec
         self.app: ClientApp | None = None
         self._settings = settings
+        self.verifier = Verifier(key, settings.federation)
         self._boots = 0
 
     def boot(self) -> None:
@@ -87,6 +89,7 @@ class Device:
             self._spec.equipment,
             self.name,
             self._settings,
+            self.verifier,
             policy=self._spec.make_policy(),
             store=self.store,
             sensors=lambda: self.status._replace(hour=int(self.host.now // 3600)),
@@ -117,7 +120,7 @@ class Simulation:
             host = Host(
                 self.network, workers, Hardware(speed=Hardware.speed / spec.profile.slowdown)
             )
-            self.devices.append(Device(spec, server.settings, host))
+            self.devices.append(Device(spec, server.settings, host, server.public_key))
         if server.settings.changing:
             self._vary_conditions()
 

@@ -18,6 +18,7 @@ from fedmq_aggregator.records import simulated_run_id
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.protocol.signatures import Verifier
 
 
 class Site:
@@ -43,6 +44,7 @@ class Site:
             app = make_uplink(
                 self.name,
                 settings,
+                Verifier(root.public_key, settings.federation),
                 root.run.id,
                 model,
                 accounts,

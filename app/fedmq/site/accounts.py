@@ -13,12 +13,16 @@ from fedmq.site.handoffs import Fetched, Pooled
 from fedmq_aggregator.records import Entry, by_number
 from fedmq_aggregator.state import ServerState
 from fedmq_client.interfaces import TrainResult
-from fedmq_shared.protocol import wire
-from fedmq_shared.protocol.messages import Announcement
+from fedmq_shared.protocol.binary import split_header
+from fedmq_shared.protocol.messages import Announcement, RewardTerms
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Array
 
 REWARD = "site"
+_FORMAT_2_FIELDS = (
+    *("run", "epoch", "phase", "round", "version", "digest", "seconds_left", "accuracy"),
+    *("terms", "learning_rate", "density"),
+)
 
 
 class Accounts:
@@ -91,7 +95,7 @@ class Accounts:
             "advances": [self._unsent, self._sent],
             "in flight": flight
             and [
-                wire.encode(flight.announcement),
+                flight.announcement._asdict(),
                 flight.version,
                 flight.result.delta,
                 flight.result.buffers,
@@ -104,10 +108,16 @@ class Accounts:
         self.examples, self.received, self.has_fetched, self._epsilon = state["totals"]
         self._unsent, self._sent = state["advances"]
         if state["in flight"]:
-            encoded, version, delta, buffers, counts = state["in flight"]
-            announcement = wire.decode(encoded)
-            assert isinstance(announcement, Announcement)
+            stored, version, delta, buffers, counts = state["in flight"]
+            announcement = _announcement(stored)
             self.in_flight = Pooled(announcement, version, TrainResult(delta, buffers, {}), *counts)
+
+
+def _announcement(stored: dict[str, Any] | bytes) -> Announcement:
+    if isinstance(stored, bytes):  # format 2 kept the message itself, in protocol 1
+        fields = split_header(stored, len(stored))[0][2:]
+        stored = dict(zip(_FORMAT_2_FIELDS, fields, strict=False))
+    return Announcement(**stored)._replace(terms=RewardTerms(*stored["terms"]))
 
 
 def _settlement(

@@ -5,11 +5,12 @@ import logging
 import secrets
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedmq.models.registry import named_task
 from fedmq.runtime.results.result import Result
-from fedmq.runtime.server_app import ServerApp, open_live
+from fedmq.runtime.server_app import ServerApp, open_live, show_key
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.serving import collect_schemas
 from fedmq.site.accounts import Accounts
@@ -21,7 +22,7 @@ from fedmq_broker.admin.provision import UPSTREAM_FOLDER
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.exchange import exchange
-from fedmq_client.runtime.profiles import profile_of
+from fedmq_client.runtime.identity import Trust, host_name, keep_name, with_name
 from fedmq_client.session.schema import SchemaClient
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config import recipe as recipes
@@ -30,9 +31,10 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import load_schema
-from fedmq_shared.protocol.events import Posted
+from fedmq_shared.protocol.events import Posted, StateMachine
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.schema import Schema
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage import check_run_folder, replacing, sole_use_of
 from fedmq_shared.torch.process import use_threads
 
 log = logging.getLogger("fedmq")
@@ -49,9 +51,29 @@ class _RunAbove(NamedTuple):
     schema: Schema | None
 
 
+class _Above(NamedTuple):
+    """The site as a client of the aggregator above."""
+
+    name: str
+    settings: Settings
+    verifier: Verifier
+
+    def exchange(self, role: StateMachine) -> None:
+        exchange(role, self.name, self.verifier, self.settings)
+
+
+def default_folder(settings: Settings, runs: Path) -> Path:
+    """The folder of a site that names none. One that is named after the host stays in use."""
+    hosts = runs / f"site-{host_name()}"
+    if settings.name is None and hosts.is_dir():
+        return hosts
+    return runs / f"site-{with_name(settings).name}"
+
+
 def run_site(settings: Settings) -> Result:
     """Serve the devices until the run above finishes. The same `out` resumes."""
     endpoint, above = Endpoint.parse(settings.broker, settings.credentials), _above(settings)
+    show_key(settings)
     if settings.threads:
         use_threads(settings.threads)
     (run, recipe, schema), settings = _run_to_serve(settings, above)
@@ -73,15 +95,14 @@ def run_site(settings: Settings) -> Result:
         return server.write_results()
 
 
-def _above(settings: Settings) -> Settings:
-    """The settings of the site as a client."""
+def _above(settings: Settings) -> _Above:
     provisioned = settings.credentials and settings.credentials / UPSTREAM_FOLDER
     credentials = settings.upstream_credentials or (
         provisioned if provisioned and provisioned.is_dir() else None
     )
     if not (settings.upstream or credentials):
         raise InputError("A site needs the broker above it. Add --upstream mqtt://host:port.")
-    kept = ("name", "federation", "keepalive", "chunk_size")
+    kept = ("name", "federation", "keepalive", "chunk_size", "aggregator_key", "out")
     given: dict[str, Any] = {key: getattr(settings, key) for key in kept if settings.is_given(key)}
     if credentials:  # they name the federation above
         given.pop("federation", None)
@@ -91,14 +112,19 @@ def _above(settings: Settings) -> Settings:
     here = Endpoint.parse(settings.broker, settings.credentials)
     if (str(there), above.federation) == (str(here), settings.federation):
         raise InputError("--upstream and --broker are the same. Give the site a broker of its own.")
-    return above
+    assert above.out
+    check_run_folder(above.out)
+    with sole_use_of(above.out):
+        above = with_name(above)
+        keep_name(above)
+        return _Above(str(above.name), above, Trust(above).verifier)
 
 
 def _local(settings: Settings, recipe: recipes.Recipe) -> Settings:
     return for_site(settings, **recipes.unset_in(settings, recipe, _INHERITED))
 
 
-def _run_to_serve(settings: Settings, above: Settings) -> tuple[_RunAbove, Settings]:
+def _run_to_serve(settings: Settings, above: _Above) -> tuple[_RunAbove, Settings]:
     """The run above, and the settings, which may now wait for fewer devices."""
     assert settings.out
     if (stored := _stored(settings)) is None:
@@ -107,7 +133,7 @@ def _run_to_serve(settings: Settings, above: Settings) -> tuple[_RunAbove, Setti
         if not database.state().stopped_early:
             return stored, settings
     asking = SchemaClient(None, stored.id)  # the run above may have been given more rounds
-    exchange(asking, profile_of(above).name, above)
+    above.exchange(asking)
     if asking.has_finished:
         return stored, settings
     if asking.run != stored.id or asking.recipe is None:
@@ -129,20 +155,19 @@ def _stored(settings: Settings) -> _RunAbove | None:
         raise InputError(f"{file} is damaged. Remove it, and the site will ask again.") from None
 
 
-def _ask_above(settings: Settings, above: Settings) -> tuple[_RunAbove, Settings]:
-    name, asking = profile_of(above).name, SchemaClient(None, b"")
-    exchange(asking, name, above)
-    if asking.recipe is None:
-        raise InputError("The aggregator above is too old to have sites. Upgrade it.")
+def _ask_above(settings: Settings, above: _Above) -> tuple[_RunAbove, Settings]:
+    asking = SchemaClient(None, b"")
+    above.exchange(asking)
+    assert asking.recipe is not None
     if asking.run:
         return _RunAbove(asking.run, asking.recipe, asking.schema), settings
     merged, fitting = collect_schemas(None, _local(settings, asking.recipe))
-    exchange(SchemaClient(lambda _: merged, b""), name, above)
+    above.exchange(SchemaClient(lambda _: merged, b""))
     return _ask_above(revised(settings, clients=fitting.clients), above)
 
 
 def _drive(
-    server: ServerApp, accounts: Accounts, endpoint: Endpoint, above: Settings, run: bytes
+    server: ServerApp, accounts: Accounts, endpoint: Endpoint, above: _Above, run: bytes
 ) -> None:
     """Run the aggregator on this thread, and from when it is ready the client on another."""
     below = LiveDriver(server.node, endpoint, keepalive=server.settings.keepalive)
@@ -161,8 +186,7 @@ def _drive(
                 StateStore(server.run.store.folder / "uplink"),
             )
             app = make_uplink(
-                profile_of(above).name,
-                above,
+                *above,
                 run,
                 model,
                 accounts,
@@ -170,9 +194,11 @@ def _drive(
                 secrets.randbits(32),
                 below.post,
             )
-            link = Endpoint.parse(above.broker, above.credentials)
+            link = Endpoint.parse(above.settings.broker, above.settings.credentials)
             drivers.append(
-                driver := LiveDriver(app.node, link, keepalive=above.keepalive, will=app.will)
+                driver := LiveDriver(
+                    app.node, link, keepalive=above.settings.keepalive, will=app.will
+                )
             )
             thread = threading.Thread(target=drive_above, args=[driver], daemon=True)
             thread.start()

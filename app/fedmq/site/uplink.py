@@ -28,6 +28,7 @@ from fedmq_shared.protocol.events import (
     Work,
 )
 from fedmq_shared.protocol.messages import Announcement, Welcome
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import unpack_tensors
@@ -153,6 +154,7 @@ class Uplink(Middleware):
 def make_uplink(
     name: str,
     settings: Settings,
+    verifier: Verifier,
     run: bytes,
     model: tuple[Layout, Weights],
     accounts: Accounts,
@@ -164,7 +166,14 @@ def make_uplink(
     devices = _Devices(*model, accounts.examples)
     equipment = Equipment(Learner(cast(Trainer, devices)))
     app = ClientApp(
-        equipment, name, settings, policy=None, store=store, sensors=DeviceStatus, instance=instance
+        equipment,
+        name,
+        settings,
+        verifier,
+        policy=None,
+        store=store,
+        sensors=DeviceStatus,
+        instance=instance,
     )
     in_flight = accounts.in_flight and copy.deepcopy(accounts.in_flight)
     app.node.role = Uplink(app, devices, run, in_flight, post_down)

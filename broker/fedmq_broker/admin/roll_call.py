@@ -14,14 +14,13 @@ from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 _KEEPALIVE = 30.0
 
 
-def roll_call(endpoint: Endpoint, topics: Topics, seconds: float) -> dict[str, Status | None]:
-    """The status of each client that answers in time. One that is heard but does not has None."""
+def roll_call(endpoint: Endpoint, topics: Topics, seconds: float) -> dict[str, Status]:
+    """The status of each client that answers in time."""
     call, address = secrets.randbits(32), Address(topics, AGGREGATOR)
-    found: dict[str, Status | None] = {}
+    found: dict[str, Status] = {}
 
     def hear(packet: Packet) -> None:
         if name := address.sender_of(packet.topic):
-            found.setdefault(name, None)
             with suppress(PeerError):
                 if (
                     isinstance(status := wire.decode(packet.payload), Status)

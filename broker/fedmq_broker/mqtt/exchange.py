@@ -5,15 +5,22 @@ from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Node
 from fedmq_shared.config.settings import Transport
 from fedmq_shared.protocol.events import StateMachine
+from fedmq_shared.protocol.signatures import Signer, Verifier
 from fedmq_shared.protocol.topics import Address, Topics
 from fedmq_shared.schema import MAX_BYTES
 
 
 def exchange(
-    role: StateMachine, name: str, settings: Transport, max_message_size: int = 2 * MAX_BYTES
+    role: StateMachine,
+    name: str,
+    keys: Signer | Verifier,
+    settings: Transport,
+    max_message_size: int = 2 * MAX_BYTES,
 ) -> None:
     """Drive `role` under this name until it is done."""
     address = Address(Topics(settings.federation), name)
-    node = Node(role, address, chunk_size=settings.chunk_size, max_message_size=max_message_size)
+    node = Node(
+        role, address, keys, chunk_size=settings.chunk_size, max_message_size=max_message_size
+    )
     endpoint = Endpoint.parse(settings.broker, settings.credentials)
     LiveDriver(node, endpoint, keepalive=settings.keepalive).run()

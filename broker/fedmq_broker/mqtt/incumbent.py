@@ -15,7 +15,7 @@ from fedmq_broker.mqtt.session import TAKEN_OVER, Session
 from fedmq_broker.transport.node import Packet
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.protocol import wire
-from fedmq_shared.protocol.messages import Announcement, Chunk, Nack
+from fedmq_shared.protocol.messages import Announcement, Chunk, Nack, Signed
 from fedmq_shared.protocol.topics import Topics
 
 LISTEN_SECONDS = 3.0
@@ -30,7 +30,7 @@ class IncumbentCheck:
         self.passed_once = False
         self.client_id = portable_id(secrets.token_hex())
         """For the first check. The aggregator's own id would evict the incumbent."""
-        # An ordinary exchange of frames, so that an aggregator of any release answers it.
+        # An ordinary exchange of frames, which any node answers.
         self.probe = Packet(topics.up(_PROBER), wire.encode(Chunk(_PROBE_ID, 1, 0, 1, b"")))
         self.answer = Packet(topics.down(_PROBER), wire.encode(Nack(_PROBE_ID, 1, [])))
         self._topics = topics
@@ -107,6 +107,9 @@ class IncumbentCheck:
 
 def _announcement(packet: Packet) -> Announcement | None:
     with suppress(PeerError):
-        if isinstance(message := wire.decode(packet.payload), Announcement):
+        signed = wire.decode(packet.payload)
+        if isinstance(signed, Signed) and isinstance(
+            message := wire.decode(signed.content), Announcement
+        ):
             return message
     return None

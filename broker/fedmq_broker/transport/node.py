@@ -3,6 +3,7 @@
 The live driver and the simulator both drive a `Node`, so they carry the same bytes.
 """
 
+import logging
 from collections import deque
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.events import (
     Abandon,
     Announce,
+    Connected,
     Event,
     Malformed,
     Received,
@@ -34,7 +36,10 @@ from fedmq_shared.protocol.messages import (
     Nack,
     Welcome,
 )
+from fedmq_shared.protocol.signatures import Signer, Verifier
 from fedmq_shared.protocol.topics import AGGREGATOR, Address
+
+log = logging.getLogger("fedmq")
 
 
 class Packet(NamedTuple):
@@ -49,24 +54,36 @@ Output = Packet | Work
 
 
 class Node:
-    """Gives a role its transport: encoding, chunked transfer and rate limits."""
+    """Gives a role its transport: encoding, signatures, chunked transfer and rate limits.
+
+    An aggregator's `keys` sign all that its role sends, and a client's check all that it gets.
+    """
 
     def __init__(
-        self, role: StateMachine, address: Address, *, chunk_size: int, max_message_size: int
+        self,
+        role: StateMachine,
+        address: Address,
+        keys: Signer | Verifier,
+        *,
+        chunk_size: int,
+        max_message_size: int,
     ) -> None:
         self.role = role
         self.address = address
+        self._keys = keys
         self.broker_retains = True
         """If false, a client that says Hello is sent the latest announcement directly."""
         # Peers that the role has welcomed. Strangers get little memory, and not for long.
         self._members: PeerTable[None] = PeerTable({AGGREGATOR: None})
+        self._outdated: PeerTable[None] = PeerTable()
         meter, members = role.meter, self._members
         self._sender = Sender(self._publish, meter, chunk_size, members)
         self._receiver = Receiver(self._publish, meter, chunk_size, max_message_size, members)
         self._limiter = RateLimiter() if address.name == AGGREGATOR else None
         self._events: deque[Event] = deque()
         self._outputs: list[Output] = []
-        self._announcement: Announcement | None = None
+        self._announcement: Message | None = None
+        self._unverified: tuple[Message, int] | None = None
         self._last_encoded: tuple[LargeMessage, HashedPayload] | None = None
 
     @property
@@ -101,28 +118,51 @@ class Node:
         if self._limiter and not self._limiter.admit(peer, len(packet.payload), now):
             return
         try:
-            if event := self._unwrap(peer, packet.payload, now):
-                self._events.append(event)
+            self._unwrap(peer, packet.payload, now)
+        except wire.OtherProtocol as error:
+            if peer not in self._outdated:
+                self._outdated.store(peer, None)
+                log.warning("Cannot work with %s: %s.", peer.replace("@", "the "), error)
         except PeerError as error:
             if self._limiter:
                 self._limiter.penalise(peer)
             self._events.append(Malformed(peer, str(error)))
 
-    def _unwrap(self, peer: str, payload: bytes, now: float) -> Event | None:
+    def _unwrap(self, peer: str, payload: bytes, now: float) -> None:
         message = wire.decode(payload)
         self.role.meter.received += len(payload)  # garbage must not use up the others' budget
         match message:
             case Chunk():
-                whole = self._receiver.receive(peer, message, now)
-                return None if whole is None else Received(peer, wire.decode(whole), len(whole))
+                if (whole := self._receiver.receive(peer, message, now)) is not None:
+                    self._verify(peer, wire.decode(whole), len(whole), now)
             case Nack() | Ack():
-                return self._sender.receive(peer, message, now)
-            case Hello() | Welcome():
-                self._receiver.expect_repeat(peer)
-                self._sender.retry_now(peer, now)
-                if self._announcement and not self.broker_retains:
-                    self._publish(peer, self._announcement)
-        return Received(peer, message, len(payload))
+                if delivered := self._sender.receive(peer, message, now):
+                    self._events.append(delivered)
+            case _:
+                self._verify(peer, message, len(payload), now)
+
+    def _verify(self, peer: str, message: Message, size: int, now: float) -> None:
+        if isinstance(self._keys, Signer):
+            self._deliver(peer, message, size, now)
+            return
+        content = self._keys.open(message)
+        if self._unverified and self._keys.key:
+            earlier, self._unverified = self._unverified, None
+            self._verify(peer, *earlier, now)
+        if content is not None:
+            self._deliver(peer, content, size, now)
+        elif self._keys.key is None:
+            # An announcement waits for the key, and the role asks again for an answer that has it.
+            self._unverified = message, size
+            self._events.append(Connected())
+
+    def _deliver(self, peer: str, message: Message, size: int, now: float) -> None:
+        if isinstance(message, Hello | Welcome):
+            self._receiver.expect_repeat(peer)
+            self._sender.retry_now(peer, now)
+            if self._announcement and not self.broker_retains:
+                self._publish(peer, self._announcement)
+        self._events.append(Received(peer, message, size))
 
     def _act(self, event: Event, now: float) -> None:
         for action in self.role.handle(event, now):
@@ -132,7 +172,7 @@ class Node:
                 case Send(peer, message, wait) if isinstance(message, LargeMessage):
                     self._sender.send(peer, self._encode(message), now, wait_to_be_asked=wait)
                 case Send(peer, message):
-                    self._publish(peer, message)
+                    self._publish(peer, self._signed(message))
                 case Announce(message, audience):
                     self._announce(message, audience)
                 case Abandon(peer):
@@ -141,18 +181,22 @@ class Node:
                     self._outputs.append(action)
 
     def _announce(self, announcement: Announcement, audience: int) -> None:
-        self._announcement, payload = announcement, wire.encode(announcement)
+        self._announcement = self._signed(announcement)
+        payload = wire.encode(self._announcement)
         self.role.meter.sent += len(payload) * audience
         self._outputs.append(Packet(self.address.topics.round, payload, self.broker_retains))
 
     def _encode(self, message: LargeMessage) -> HashedPayload:
         """Encode a large message. Peers that are sent the same one in a row share one copy."""
         if self._last_encoded is None or self._last_encoded[0] is not message:
-            encoded = HashedPayload(wire.encode(message))
+            encoded = HashedPayload(wire.encode(self._signed(message)))
             if self._last_encoded and self._last_encoded[1].digest == encoded.digest:
                 encoded = self._last_encoded[1]
             self._last_encoded = message, encoded
         return self._last_encoded[1]
+
+    def _signed(self, message: Message) -> Message:
+        return self._keys.sign(message) if isinstance(self._keys, Signer) else message
 
     def _resume_transfers(self, now: float) -> None:
         """Let paused transfers go on, incoming ones first, and tell the role when none can."""

@@ -19,9 +19,9 @@ from fedmq_broker.transport.transfer import (
     affordable,
 )
 from fedmq_shared.errors import PeerError
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.events import Meter
 from fedmq_shared.protocol.messages import Ack, Chunk, Nack
-from fedmq_shared.protocol.wire import digest_of
 
 MAX_GAPS = 4096
 MEMBER_BYTES, STRANGER_BYTES = 256 * 2**20, 16 * 2**20

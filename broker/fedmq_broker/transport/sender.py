@@ -9,9 +9,9 @@ from fedmq_broker.transport import ranges
 from fedmq_broker.transport.peers import PeerTable
 from fedmq_broker.transport.ranges import Ranges
 from fedmq_broker.transport.transfer import MAX_BURST, MAX_RANGES, MAX_TIMEOUT, Emit, affordable
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.events import Delivered, Meter
 from fedmq_shared.protocol.messages import Ack, Chunk, Nack
-from fedmq_shared.protocol.wire import digest_of
 
 log = logging.getLogger("fedmq")
 

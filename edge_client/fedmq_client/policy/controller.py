@@ -8,7 +8,7 @@ import numpy as np
 from fedmq_client.device import DailyBytes, DeviceStatus, OwnerLimits
 from fedmq_client.policy.baselines import RandomPolicy, ThresholdPolicy
 from fedmq_client.policy.interfaces import LearningPolicy, Observation, Outcome, Policy
-from fedmq_client.policy.learned import FEDFA, PLAIN, SKIP, DQNPolicy
+from fedmq_client.policy.learned import DQNPolicy
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config import specs
 from fedmq_shared.protocol.messages import DEFAULT_POLICY, Announcement, Join, Skip
@@ -94,7 +94,7 @@ class ParticipationController:
         if reason := self._limits.skip_reason(
             status, self._daily.total(status.hour) + bytes_to_join
         ):
-            choice = Skip(round_, reason, None)
+            choice = Skip(round_, reason)
         else:
             choice = self._ask_policy(self.observe(announcement, bytes_to_join, privacy_left), have)
         self.save()
@@ -142,11 +142,9 @@ class ParticipationController:
 
     def _ask_policy(self, seen: Observation, have: int | None) -> Join | Skip:
         action = self.policy.choose(seen)
-        dqn = self.policy if isinstance(self.policy, DQNPolicy) else None
-        values = (dqn.q_values[SKIP], dqn.q_values[PLAIN]) if dqn else None
-        fedfa_value = dqn.q_values[FEDFA] if dqn and dqn.q_values[FEDFA:] else None
+        values = tuple(self.policy.q_values) if isinstance(self.policy, DQNPolicy) else ()
         if action == "skip":
-            return Skip(seen.round, "policy", values, fedfa_value)
+            return Skip(seen.round, "policy", values)
         advantage = seen.fedfa_advantage
         wanted = action == "train-fedfa" or (action == "train" and (advantage or 0) > 0)
-        return Join(seen.round, have, values, wanted and advantage is not None, fedfa_value)
+        return Join(seen.round, have, values, wanted and advantage is not None)

@@ -1,10 +1,8 @@
 """Puts a client together, for a device or for the simulator, and runs it against a broker."""
 
-import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from fedmq_client.device import DeviceStatus, OwnerLimits, Sensors, warn_of_miss
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.interfaces import Policy
 from fedmq_client.runtime.equipment import Equipment
+from fedmq_client.runtime.identity import Trust, keep_name, with_name
 from fedmq_client.runtime.policies import owners_policy
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.client import Client
@@ -28,9 +27,11 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.events import StateMachine
 from fedmq_shared.protocol.messages import Status
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.protocol.topics import Address, Topics
 from fedmq_shared.storage import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
+from fedmq_shared.user_state import state_folder
 
 
 class ClientApp:
@@ -45,6 +46,7 @@ class ClientApp:
         equipment: Equipment,
         name: str,
         settings: Settings,
+        verifier: Verifier,
         *,
         policy: Policy | str | None,
         store: StateStore,
@@ -82,27 +84,33 @@ class ClientApp:
         self.node = Node(
             RollCallResponder(role, status),
             Address(topics, name),
+            verifier,
             chunk_size=settings.chunk_size,
             max_message_size=2 * trainer.layout.max_message_size,  # a Final may hold two models
         )
 
 
 @contextmanager
-def client_folder(settings: Settings) -> Iterator[None]:
-    """Check what a client needs before it connects, and keep other processes out of its folder."""
+def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
+    """Check what a client needs before it connects, and keep others out of its folder.
+
+    Gives the settings with the device's name, and the check of its aggregator's signatures.
+    """
     Endpoint.parse(settings.broker, settings.credentials)
     warn_of_missing_sensors(settings.min_battery, settings.max_temperature)
-    if settings.out is None:
-        yield
-        return
-    check_client_folder(settings.out, keeps_model=settings.wants_final_model)
-    with sole_use_of(settings.out):
-        yield
+    with ExitStack() as stack:
+        if settings.out:
+            check_client_folder(settings.out, keeps_model=settings.wants_final_model)
+            stack.enter_context(sole_use_of(settings.out))
+        settings = with_name(settings)
+        keep_name(settings)
+        yield settings, Trust(settings).verifier
 
 
 def drive_client(
     equipment: Equipment,
     settings: Settings,
+    verifier: Verifier,
     schema_run: bytes | None = None,
     objects: Objects | None = None,
 ) -> None:
@@ -112,12 +120,13 @@ def drive_client(
         equipment,
         profile.name,
         settings,
+        verifier,
         policy=owners_policy(settings, objects or {}),
         store=StateStore(settings.out),
         sensors=Sensors(),
         instance=secrets.randbits(32),
         privacy_store=StateStore(
-            settings.out or _user_state() / settings.federation / profile.name
+            settings.out or state_folder() / settings.federation / profile.name
         ),
         schema_run=schema_run,
     )
@@ -128,8 +137,3 @@ def drive_client(
         driver.run(on_leaving=app.client.interrupt)
     finally:
         app.client.save()
-
-
-def _user_state() -> Path:
-    """Where a client with no folder keeps its privacy account, which must outlive the process."""
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedmq").expanduser()

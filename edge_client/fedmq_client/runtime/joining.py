@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fedmq_broker.mqtt.exchange import exchange
 from fedmq_client.onnx.bundle import MAX_BYTES
 from fedmq_client.onnx.trainer import OnnxTrainer
-from fedmq_client.runtime.app import client_folder, drive_client
+from fedmq_client.runtime.app import drive_client, open_device
 from fedmq_client.runtime.equipment import equip
 from fedmq_client.runtime.final_model import FinalModelKeeper
 from fedmq_client.runtime.own_data import Examples, OwnData, open_data
@@ -25,6 +25,7 @@ from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.protocol.events import StateMachine
 from fedmq_shared.protocol.messages import Status
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.schema import Schema
 
 if TYPE_CHECKING:
@@ -44,8 +45,8 @@ def join(settings: Settings, named_trainer: NamedTrainer | None = None) -> None:
     """
     if settings.epsilon and not named_trainer:
         raise InputError("fedmq-edge cannot do DP-SGD. Use `fedmq client` for --epsilon.")
-    with client_folder(settings), open_data(settings) as data:
-        device = _Device(settings, data, named_trainer)
+    with open_device(settings) as (settings, verifier), open_data(settings) as data:
+        device = _Device(settings, verifier, data, named_trainer)
         while True:
             try:
                 device.take_part()
@@ -65,9 +66,14 @@ class _Device:
     """The steps by which one device enters a run."""
 
     def __init__(
-        self, settings: Settings, data: OwnData, named_trainer: NamedTrainer | None
+        self,
+        settings: Settings,
+        verifier: Verifier,
+        data: OwnData,
+        named_trainer: NamedTrainer | None,
     ) -> None:
         self._settings = settings
+        self._verifier = verifier
         self._data = data
         self._named_trainer = named_trainer
         self._last_refusal = ""
@@ -85,8 +91,6 @@ class _Device:
                 log.info("The run has finished.")
                 StateStore(settings.out).save("run", {})
                 return
-            if asking.recipe is None and not self._named_trainer:
-                raise InputError("The aggregator is too old to send its model. Upgrade it.")
             recipe, schema, run = asking.recipe or {}, asking.schema, asking.run
         self._train(self._data.examples(recipe, schema), recipe, run)
 
@@ -115,7 +119,7 @@ class _Device:
             trainer, data, profile, settings, holdout=holdout, keep=keeper, grown=grown
         )
         self._last_refusal = ""
-        drive_client(equipment, settings, run)
+        drive_client(equipment, settings, self._verifier, run)
 
     def _exchange(self, role: StateMachine, state: str) -> None:
         engine = "PyTorch" if self._named_trainer else "onnxruntime"
@@ -124,4 +128,6 @@ class _Device:
             return Status(call, __version__, engine, self._data.count, state)
 
         name = profile_of(self._settings).name
-        exchange(RollCallResponder(role, status), name, self._settings, 2 * MAX_BYTES)
+        exchange(
+            RollCallResponder(role, status), name, self._verifier, self._settings, 2 * MAX_BYTES
+        )

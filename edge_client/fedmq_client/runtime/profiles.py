@@ -1,7 +1,5 @@
 """Which of a federation's clients misbehave, and which are slow."""
 
-import re
-import socket
 from typing import NamedTuple
 
 from fedmq_shared.config.settings import Settings
@@ -52,5 +50,4 @@ def profile_of(settings: Settings) -> ClientProfile:
     """The profile of a client that runs by itself."""
     shard = settings.shard
     profile = assign_profiles(settings, shard.count if shard else 1)[shard.index if shard else 0]
-    host = re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-")[:64]
-    return profile._replace(name=settings.name or (profile.name if shard else host or "client"))
+    return profile._replace(name=settings.name or profile.name)

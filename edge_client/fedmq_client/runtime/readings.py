@@ -78,8 +78,8 @@ class _Store:
         self.path = path
         self._warnings = TokenBucket(_WARNINGS_A_SECOND, _WARNING_BURST)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            path.touch(0o600)
             lines = path.read_bytes().splitlines(keepends=True)
         except OSError as error:
             raise InputError(

@@ -31,9 +31,7 @@ from fedmq_shared.protocol.events import (
 )
 from fedmq_shared.protocol.messages import (
     DP_SGD,
-    FIRST_CAPABILITIES,
-    LOW_RANK,
-    PERSONAL,
+    PATCH,
     Announcement,
     Bye,
     Declined,
@@ -54,7 +52,7 @@ from fedmq_shared.tensors.layout import Layout
 
 log = logging.getLogger("fedmq.client")
 
-CAPABILITIES = (*FIRST_CAPABILITIES, LOW_RANK, PERSONAL)
+CAPABILITIES = (PATCH,)
 FIRST_TIMEOUT, MAX_TIMEOUT = 8.0, 60.0
 MEMORY_RETRY_ROUNDS = 20
 _CAUSES = {"privacy": "the privacy budget is spent", "memory": "a step does not fit its memory"}
@@ -131,7 +129,7 @@ class Client:
             doing = "reported on" if self._joined.update else "training in"
             return f"{doing} round {self._joined.round}"
         if isinstance(choice := self._last_choice, Skip):
-            return f"skipped round {choice.round} ({choice.cause})"
+            return f"skipped round {choice.round} ({choice.reason})"
         return "between rounds"
 
     @property
@@ -140,7 +138,7 @@ class Client:
 
     def resume(self, announcement: Announcement, version: int, now: float) -> None:
         """Take up a round that an earlier process joined. Its `Finished` must follow."""
-        self._last_choice = join = Join(announcement.round, None, None)
+        self._last_choice = join = Join(announcement.round, None)
         self._joined = self._training = JoinedRound(announcement, join, now, version)
         self._decided_up_to = announcement.round
 
@@ -160,7 +158,7 @@ class Client:
         match message:
             case Announcement():
                 self._on_announcement(message, now)
-            case Welcome():
+            case Welcome() if message.instance == self.last_will.instance:
                 self._on_welcome(message, now)
             case Mismatch():
                 self._on_mismatch(message)
@@ -291,16 +289,16 @@ class Client:
             log.info(
                 "Round %d: skipped (%s).",
                 announcement.round,
-                _CAUSES.get(choice.cause, choice.cause),
+                _CAUSES.get(choice.reason, choice.reason),
             )
         self._send(choice)
 
     def _choice_in(self, announcement: Announcement, updater: LocalUpdater) -> Join | Skip:
         round_, have = announcement.round, updater.replica.version
         if round_ < self._lacks_memory_until:
-            return Skip(round_, "bytes", None, detail="memory")
+            return Skip(round_, "memory")
         if not (privacy_left := updater.privacy_left(announcement)):
-            return Skip(round_, "bytes", None, detail="privacy")
+            return Skip(round_, "privacy")
         if announcement.fedfa_advantage is not None and not updater.can_augment:
             announcement = announcement._replace(fedfa_advantage=None)
         expected = self._bytes_last_join or updater.estimated_bytes(announcement)
@@ -374,12 +372,12 @@ class Client:
         self._upload(joined, joined.update)
 
     def _on_failure(self, joined: JoinedRound, error: object) -> None:
-        cause = f"{type(error).__name__}: {error}"[:500]
-        log.error("Round %d: training failed with %s", joined.round, cause)
+        cause = type(error).__name__
+        log.error("Round %d: training failed with %s: %s", joined.round, cause, error)
         if isinstance(error, OutOfMemory):
             self._lacks_memory_until = joined.round + MEMORY_RETRY_ROUNDS
-        # An error's text may quote the data.
-        self._send(Failure(joined.round, "see the device's log" if self.privacy.budget else cause))
+        # An error's text may quote the data, and under privacy even its type may tell of it.
+        self._send(Failure(joined.round, "an error" if self.privacy.budget else cause[:500]))
         self._leave_round()
 
     def _upload(self, joined: JoinedRound, update: Update) -> None:

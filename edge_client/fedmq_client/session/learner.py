@@ -7,8 +7,8 @@ import numpy as np
 
 from fedmq_client.interfaces import Trainer
 from fedmq_shared.dataset import ArrayDataset, Dataset
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.messages import EvalResult
-from fedmq_shared.protocol.wire import digest_of
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import raw_bytes
 

@@ -22,7 +22,6 @@ from fedmq_shared.protocol.messages import Announcement, EvalResult, Model, Welc
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import pack_tensors, unpack_tensors
 
-USUAL_ROUNDS = 30
 FEDFA_UPLOAD_JOINS = 5  # between uploads of FedFA's running means, which move slowly
 
 
@@ -147,8 +146,7 @@ class LocalUpdater:
         return self._privacy.plan(examples, config, self._rounds_left(announcement))
 
     def _rounds_left(self, announcement: Announcement) -> int:
-        """An aggregator of the first release does not say, so its default is assumed."""
-        return max(1, (self.welcome.rounds or USUAL_ROUNDS) - announcement.round + 1)
+        return max(1, self.welcome.rounds - announcement.round + 1)
 
     def save(self) -> None:
         """Keep the replica, at a clean stop only: after a crash an old residual would be resent."""

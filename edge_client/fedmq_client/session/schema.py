@@ -45,7 +45,6 @@ class SchemaClient:
         self.wake_at = math.inf
         self.done = False
         self.recipe: Recipe | None = None
-        """None until it is known. An aggregator of the first release has none."""
         self.schema: Schema | None = None
         """None if the aggregator has none, or if `last_run` has finished."""
         self.run = b""
@@ -69,13 +68,13 @@ class SchemaClient:
             return []
         self.wake_at = now + TIMEOUT
         if self.recipe is None or self._describe is None:
-            return [Send(AGGREGATOR, Described(b""))]
+            return [Send(AGGREGATOR, messages.AskRecipe())]
         return [Send(AGGREGATOR, Described(self._describe(self.recipe).pack()))]
 
     def _receive(self, message: Message) -> bool:
         """Take a message in, and return whether to ask anew."""
         match message:
-            case Agreed(payload):
+            case Agreed(payload) if self.recipe is not None:
                 self.schema, self.done = Schema.unpack(payload) if payload else None, True
             case messages.Recipe(run, settings, schema):
                 self.recipe = unpack_recipe(settings)
@@ -87,7 +86,7 @@ class SchemaClient:
                 # If its run ended while it was away, the client has only to learn so and leave.
                 self.done = self.has_finished = news.run == self._last_run
             case Announcement() as news if (self.run, self._epoch) != (news.run, news.epoch):
-                self.recipe = None if news.run or news.has_recipe else {}
+                self.recipe = None
                 self.run, self._epoch = news.run, news.epoch
                 return True
         return False

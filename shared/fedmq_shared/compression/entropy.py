@@ -26,7 +26,7 @@ from fedmq_shared.compression.patch import (
     Patch,
 )
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.wire import Buffer, split_header
+from fedmq_shared.protocol.binary import Buffer, split_header
 from fedmq_shared.tensors.packing import Array
 
 MAX_CATCH_UP = 256

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmq_shared.compression.entropy import pack_patch, unpack_patches
 from fedmq_shared.compression.patch import eight_bit, exact_patch
-from fedmq_shared.protocol.wire import Buffer
+from fedmq_shared.protocol.binary import Buffer
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Array
 

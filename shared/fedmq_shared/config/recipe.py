@@ -7,7 +7,7 @@ from typing import Any
 from fedmq_shared.config.settings import Privacy, Settings, Training
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.wire import Buffer
+from fedmq_shared.protocol.binary import Buffer
 
 Recipe = dict[str, Any]
 

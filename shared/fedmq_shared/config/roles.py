@@ -40,6 +40,7 @@ SITE = Role(
     "a site",
     _keys_of(groups.Transport, groups.Control, groups.Watching)
     | {"out", "device", "threads", "name", "upstream", "upstream_credentials", "model", "policy"}
+    | {"aggregator_key"}
     | {"clients", "mode", "quorum", "deadline", "decision_window", "density_up", "density_down"}
     | {"screening", "count_cap", "validation", "decimal", "missing", "header"},
 )

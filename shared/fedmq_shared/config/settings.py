@@ -467,7 +467,14 @@ class Identity(Group):
     title = "One client"
 
     name: specs.Name | None = about(
-        None, "The client's name. By default the host's name, or client-I with --shard I/N."
+        None,
+        "The client's name. By default the one that it had, or the host's with a random suffix, or"
+        " client-I with --shard I/N.",
+    )
+    aggregator_key: Annotated[str, AfterValidator(specs.key)] | None = about(
+        None,
+        "Trust the aggregator with this key from now on. By default, the one in the credentials, or"
+        " the first that answers.",
     )
     shard: specs.Shard | None = about(None, "I/N takes part I, from 0, of a data set split N ways.")
     stay: bool = about(False, "When a run ends, wait for the next, and take its model and recipe.")

@@ -194,6 +194,10 @@ def device(text: str) -> str:
     return _match(r"cpu|mps|cuda(:\d{1,2})?", text, "use cpu, cuda, cuda:N or mps")[0]
 
 
+def key(text: str) -> str:
+    return _match("[0-9a-f]{64}", text, "use the 64 hex digits that the aggregator prints")[0]
+
+
 def name(text: str) -> str:
     if not is_name(text):
         raise ValueError(

@@ -15,7 +15,7 @@ from fedmq_shared.data.paths import check_table_settings, read_records
 from fedmq_shared.data.records import Coded
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.errors import InputError
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.schema import Schema, agreed
 from fedmq_shared.tensors.packing import Array, raw_bytes
 

@@ -13,24 +13,22 @@ Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Text = Annotated[str, Meta(max_length=500)]
 Digest = Annotated[bytes, Meta(max_length=8)]
+QValues = Annotated[tuple[Real, ...], Meta(max_length=3)]
+"""Of skipping, of training, and of training with FedFA, as far as the policy has them."""
 Body: TypeAlias = bytes | memoryview
 """Raw bytes that follow the header, which holds only their length."""
 
 CodecName = Literal["auto", "int8", "dense"]
 Augment = Literal["none", "fedfa", "fedfa+", "fedfa-k1", "align"]
 ImageAugment = Literal["none", "shift", "flip-shift"]
-SkipReason = Literal["policy", "battery", "temperature", "bytes"]
+SkipReason = Literal["policy", "battery", "temperature", "bytes", "privacy", "memory"]
 Verdict = Literal["accepted", "screened", "refused", "expired"]
 Phase = Literal["gathering", "open", "finished"]
 
-FIRST_CAPABILITIES = ("dense", "patch")
-"""What a client can do if its `Hello` does not say: read weights whole, and as patches."""
-LOW_RANK = "low-rank"
-"""The capability to read patches with factors, and several patches in one catch-up."""
+PATCH = "patch"
+"""The capability to read compressed models. Every client can read dense ones."""
 DP_SGD = "dp-sgd"
 """The capability to train under a privacy budget."""
-PERSONAL = "personal"
-"""The capability to make a personal model, for which a `Final` also holds version 0."""
 SITE = "site"
 """Listed by a client that is itself the aggregator of a site."""
 DEFAULT_POLICY = "dqn"
@@ -108,7 +106,6 @@ class Announcement(NamedTuple):
     density: Annotated[float, Meta(gt=0, le=1)]
     fedfa_advantage: Real | None = None  # in ΔQ; None unless devices choose whether to use FedFA
     evaluate: bool = False  # devices that skip are also to score this version
-    has_recipe: bool = False  # in a call for schemas: ask for the recipe before describing
     site_pay: tuple[tuple[Text, Real], ...] = ()  # once finished, what each site was paid in all
 
 
@@ -122,6 +119,7 @@ class Welcome(NamedTuple):
     config: TrainConfig
     metered: bool  # under a hard budget, uploads wait until they are asked for
     holding: Count  # the round of the update that the aggregator holds from this client, or 0
+    instance: Count = 0  # of the Hello that it answers, so that it cannot be replayed
     policy: Text = DEFAULT_POLICY  # for a client that names none of its own
     rounds: Count = 0  # in all, over which a device spreads its privacy budget
     holdout: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # for a client that names none of its own
@@ -184,7 +182,7 @@ class Final(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The answer to an empty `Described`: the run's settings for reading data, and its model."""
+    """The answer to `AskRecipe`: the run's settings for reading data, and its model."""
 
     run: Digest  # empty while the aggregator collects schemas, and so is `schema`
     settings: Body
@@ -205,6 +203,14 @@ class RollCall(NamedTuple):
     call: Count
 
 
+class Signed(NamedTuple):
+    """Any of the above but a `RollCall`, as it travels: encoded, and with a signature."""
+
+    content: Body
+    signature: Annotated[bytes, Meta(max_length=64)]
+    key: Annotated[bytes, Meta(max_length=32)] = b""  # left out of what every round repeats
+
+
 # From a client.
 
 
@@ -216,7 +222,7 @@ class Hello(NamedTuple):
     examples: Count
     run: Digest
     working_on: Count  # the round it joined and has no receipt for, or 0
-    capabilities: tuple[Text, ...] = FIRST_CAPABILITIES  # it is sent nothing that it did not list
+    capabilities: tuple[Text, ...] = ()  # it is sent nothing that it did not list
     epsilon: Amount | None = None  # the privacy that it has spent
 
 
@@ -231,9 +237,8 @@ class Join(NamedTuple):
 
     round: Count
     have: Count | None  # the model version that the client holds
-    values: tuple[Real, Real] | None  # the Q-values of skipping and joining
+    values: QValues = ()
     augmented: bool = False  # it will train with FedFA
-    fedfa_value: Real | None = None  # the Q-value of that
 
 
 class Skip(NamedTuple):
@@ -241,15 +246,9 @@ class Skip(NamedTuple):
 
     round: Count
     reason: SkipReason
-    values: tuple[Real, Real] | None
-    fedfa_value: Real | None = None
-    detail: Text = ""  # "privacy" or "memory": it replaces `reason`, which cannot grow
+    values: QValues = ()
     evaluates: bool = False  # it asks for the model all the same, to score it
     have: Count | None = None
-
-    @property
-    def cause(self) -> str:
-        return self.detail or self.reason
 
 
 class Update(NamedTuple):
@@ -272,11 +271,15 @@ class Failure(NamedTuple):
     """Training raised an error, so no update will come."""
 
     round: Count
-    cause: Text
+    cause: Text  # the error's type; its text may quote the data
+
+
+class AskRecipe(NamedTuple):
+    """A client that reads its own files asks how the run reads them."""
 
 
 class Described(NamedTuple):
-    """The schema of a client's own data. An empty one asks for the `Recipe`."""
+    """The schema of a client's own data."""
 
     schema: Body
 
@@ -345,9 +348,11 @@ class Ack(NamedTuple):
 
 LargeMessage: TypeAlias = Model | Update | Mismatch | Agreed | Described | Final | Recipe | Graphs
 Frame: TypeAlias = Chunk | Nack | Ack
-Message: TypeAlias = (
-    Announcement | Welcome | Declined | Receipt | Hello | Bye | Join | Skip | Failure
-) | (Collect | EvalResult | AskGraphs | RollCall | Status | LargeMessage | Frame)
+_FromAggregator: TypeAlias = Announcement | Welcome | Declined | Receipt | RollCall | Signed
+_FromClient: TypeAlias = (
+    Hello | Bye | Join | Skip | Failure | Collect | EvalResult | AskGraphs | AskRecipe | Status
+)
+Message: TypeAlias = _FromAggregator | _FromClient | LargeMessage | Frame
 
 KINDS: dict[int, type[Message]] = {
     1: Announcement,
@@ -361,6 +366,7 @@ KINDS: dict[int, type[Message]] = {
     9: Recipe,
     10: Graphs,
     11: RollCall,
+    12: Signed,
     20: Hello,
     21: Bye,
     22: Join,
@@ -372,6 +378,7 @@ KINDS: dict[int, type[Message]] = {
     28: EvalResult,
     29: AskGraphs,
     30: Status,
+    31: AskRecipe,
     40: Chunk,
     41: Nack,
     42: Ack,

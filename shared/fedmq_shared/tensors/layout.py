@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.wire import Buffer, digest_of, split_header
+from fedmq_shared.protocol.binary import Buffer, digest_of, split_header
 from fedmq_shared.tensors.packing import MAX_TABLE, Array, Tensors, raw_bytes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.wire import Buffer, split_header
+from fedmq_shared.protocol.binary import Buffer, split_header
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.tensors.packing import Array, raw_bytes
 from fedmq_shared.torch.items import IGNORED_LABEL, collate, snapshot, split_item
 from fedmq_shared.torch.nested import describe, tensors_in

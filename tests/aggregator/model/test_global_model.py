@@ -6,7 +6,7 @@ from fedmq_client.session.client import CAPABILITIES
 from fedmq_client.session.replica import Replica
 from fedmq_shared.compression.codecs import CODECS, LowRank
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.messages import FIRST_CAPABILITIES, Model
+from fedmq_shared.protocol.messages import Model
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 
 SIZE = 20_000
@@ -45,7 +45,7 @@ def test_clients_that_skip_still_hold_the_same_bits(codec):
             assert replica.weights.vector.tobytes() == model.public.vector.tobytes()
 
 
-@pytest.mark.parametrize("capabilities", [CAPABILITIES, FIRST_CAPABILITIES, ["dense"]])
+@pytest.mark.parametrize("capabilities", [CAPABILITIES, []])
 def test_low_rank_steps_reach_every_kind_of_client_bit_for_bit(capabilities):
     layout = Layout([Slot("w", "float32", (100, 200), "trained")])
     model, replica = GlobalModel(layout, Weights(noise(0), {}), LowRank()), Replica(layout)

@@ -73,7 +73,7 @@ class Desk:
 
     def join(self, names):
         for name in names:
-            self.say(name, Join(self.closed + 1, None, None))
+            self.say(name, Join(self.closed + 1, None))
             self.feed(Delivered(name, 10, 0.0))
 
     def report(
@@ -107,7 +107,7 @@ def test_a_quorum_closes_the_round_and_the_late_update_counts_in_the_next(desk, 
     assert d.run.model.master.vector - start == pytest.approx(0.0325, abs=1e-6)
     d.report("d")
     for name in "abc":
-        d.say(name, Skip(2, "policy", None))
+        d.say(name, Skip(2, "policy"))
     late = entries(tmp_path)[-1]
     assert (late.client, late.round, late.joined, late.staleness) == ("d", 2, 1, 1)
     assert late.share == pytest.approx(2**-0.5)
@@ -153,8 +153,8 @@ def test_a_will_ends_the_wait_soon_but_an_older_processs_will_does_not(desk):
 
 def test_skips_close_a_round_at_once_but_cannot_burn_through_the_run(desk):
     d = desk("a")
-    d.say("a", Skip(1, "battery", None))
-    d.say("a", Skip(2, "battery", None))
+    d.say("a", Skip(1, "battery"))
+    d.say("a", Skip(2, "battery"))
     assert d.closed == 1 and d.aggregator.wake_at > 0
 
 

@@ -6,7 +6,7 @@ import pytest
 from fedmq_aggregator.server.schema import SchemaCollector, SchemaResponder, compatible
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.events import Meter, Received
-from fedmq_shared.protocol.messages import Described, Hello
+from fedmq_shared.protocol.messages import Described
 from fedmq_shared.schema import Schema
 
 IMAGES = Schema(kind="images", shape=(3, 8, 8))
@@ -20,10 +20,6 @@ def table(columns, *window):
 
 def described(client, schema):
     return Received(client, Described(schema.pack()), 0)
-
-
-def hello(client, run):
-    return Received(client, Hello(1, b"", 10, run, 0), 0)
 
 
 @pytest.mark.parametrize("odd", [table("z"), table("xy", 16), IMAGES])
@@ -52,14 +48,9 @@ def test_a_misfit_is_named_once_and_does_not_end_the_wait_for_others(caplog):
     assert collector.wake_at == 25
 
 
-def test_a_released_client_that_never_describes_its_data_again_is_named(caplog):
-    collector = SchemaCollector(None, 2, 5.0)
-    for now in (0, 10):
-        collector.handle(hello("waiting", b"old"), now)
+def test_a_misfit_that_comes_late_is_named(caplog):
     inner = SimpleNamespace(meter=Meter(), handle=lambda *_: [])
     responder = SchemaResponder(inner, table("xy"), b"new")
     responder.handle(described("restarted", table("yx")), 0)
     responder.handle(described("late-misfit", table("x")), 0)
-    for client, run in [("restarted", b"old"), ("ours", b"new"), *[("stale", b"old")] * 2]:
-        responder.handle(hello(client, run), 0)
-    assert [line.split()[0] for line in caplog.messages] == ["waiting", "late-misfit", "stale"]
+    assert [line.split()[0] for line in caplog.messages] == ["late-misfit"]

@@ -15,10 +15,12 @@ from fedmq_broker.mqtt.link import Link, Subscribed
 from fedmq_broker.transport.node import Node, Packet
 from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.messages import Announcement, RewardTerms
+from fedmq_shared.protocol.signatures import Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 
 pytestmark = pytest.mark.usefixtures("drivers", "needs_mosquitto")
 
+SIGNER = Signer(bytes(32), "default")
 ADDRESS = Address(Topics("default"), AGGREGATOR)
 REFUSAL = "Another aggregator is already running the federation 'default'"
 
@@ -59,7 +61,9 @@ def test_a_first_that_is_too_busy_to_read_still_counts(broker):
 
 def test_the_probe_is_one_that_any_receiver_of_chunks_answers():
     check = incumbent.IncumbentCheck(ADDRESS.topics)
-    node = Node(SchemaCollector(None, 1, 1.0), ADDRESS, chunk_size=1024, max_message_size=1024)
+    node = Node(
+        SchemaCollector(None, 1, 1.0), ADDRESS, SIGNER, chunk_size=1024, max_message_size=1024
+    )
     assert [packet.topic for packet in node.handle(check.probe, 0.0)] == [check.answer.topic]
 
 

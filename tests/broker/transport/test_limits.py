@@ -11,12 +11,14 @@ from fedmq_broker.transport import peers, receiver
 from fedmq_broker.transport.node import Node, Packet
 from fedmq_broker.transport.rate_limit import RateLimiter
 from fedmq_shared.config.loading import resolve
-from fedmq_shared.protocol import wire
+from fedmq_shared.protocol import binary, wire
 from fedmq_shared.protocol.events import Connected, Meter, Received, Send, Tick
 from fedmq_shared.protocol.messages import Chunk, Collect, Described, Hello, Mismatch, Welcome
+from fedmq_shared.protocol.signatures import Signer, Verifier
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 
 TOPICS, MIB = Topics("default"), 2**20
+SIGNER = Signer(bytes(32), "default")
 HELLO = Hello(1, b"", 1, b"", 0)
 WELCOME = Welcome(b"run", 1, 0, b"", resolve({}).config, False, 0)
 
@@ -43,7 +45,8 @@ class Role:
 
 
 def node(name=AGGREGATOR, *first):
-    return Node(Role(*first), Address(TOPICS, name), chunk_size=MIB, max_message_size=2 * MIB)
+    keys = SIGNER if name == AGGREGATOR else Verifier(SIGNER.public_key, "default")
+    return Node(Role(*first), Address(TOPICS, name), keys, chunk_size=MIB, max_message_size=2 * MIB)
 
 
 def tell(server, name, message, now=0.0):
@@ -121,7 +124,7 @@ def test_all_that_is_kept_for_strangers_levels_off_and_retries_end(held, monkeyp
     server, sizes = node(), []
     whole = wire.encode(Collect(b""))
     for number in range(1, 4501):
-        tell(server, f"n{number}", Chunk(wire.digest_of(whole), len(whole), 0, 1, whole))
+        tell(server, f"n{number}", Chunk(binary.digest_of(whole), len(whole), 0, 1, whole))
         if number % 1500 == 0:
             sizes.append(held())
     assert sizes[2] < 1.1 * sizes[1] < 3

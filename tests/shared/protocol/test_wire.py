@@ -1,8 +1,4 @@
-import json
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import suppress
 
 import msgpack
 import numpy as np
@@ -10,16 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import V1, grown, released_environment
 
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol import wire
+from fedmq_shared.protocol import binary, wire
 from fedmq_shared.protocol.messages import (
     KINDS,
-    Amount,
-    Body,
+    AskRecipe,
     Chunk,
-    Count,
+    Final,
     Join,
     Skip,
     Telemetry,
@@ -31,11 +25,6 @@ from fedmq_shared.tensors.packing import pack_tensors, unpack_tensors
 UPDATE = Update(
     b"abcd", 3, 2, 60, Telemetry(1, 2, 0.5, 1.5, 1.0, 99, None, 41.0), "patch", b"xyz", b"", b"f"
 )
-RELEASED = {
-    payload[2]: payload
-    for payload in map(bytes.fromhex, json.loads((V1 / "messages.json").read_text()).values())
-}
-NAMES = sorted({name for kind in KINDS.values() for name in kind._fields})
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-5, 2**64 - 1) | st.floats() | st.text() | st.binary(),
     st.lists,
@@ -44,8 +33,8 @@ VALUES = st.recursive(
 
 
 def test_the_bytes_are_those_of_the_protocol_document():
-    assert wire.encode(Join(7, 5, None)) == bytes.fromhex("95 01 16 07 05 c0")
-    assert wire.digest_of(b"").hex() == "2d06800538d394c2"  # XXH3's published value
+    assert wire.encode(Join(7, 5)) == bytes.fromhex("94 02 16 07 05")
+    assert binary.digest_of(b"").hex() == "2d06800538d394c2"  # XXH3's published value
 
 
 def test_bodies_follow_the_header_and_come_back():
@@ -54,64 +43,16 @@ def test_bodies_follow_the_header_and_come_back():
     assert wire.decode(payload) == UPDATE
 
 
-def test_extra_fields_at_the_end_are_ignored():
-    assert wire.decode(msgpack.packb([1, 23, 4, "policy", None, "new"])) == Skip(4, "policy", None)
+def test_fields_that_a_later_release_adds_are_ignored_at_any_depth():
+    costs = [1, 2, 0.5, 1.5, 1.0, 99, None, 41.0, None, None, "joules"]
+    header = [2, 24, b"abcd", 3, 2, 60, costs, "patch", 3, 0, 1, False, 1, 4, ["new"]]
+    assert wire.decode(msgpack.packb(header) + b"xyzf" + b"more") == UPDATE
 
 
-@given(st.sampled_from(list(RELEASED)), st.dictionaries(st.sampled_from(NAMES), VALUES), st.data())
-def test_any_named_fields_give_that_message_or_a_peer_error(code, named, data):
-    header, bodies = wire.split_header(RELEASED[code], wire.MAX_HEADER)
-    trailer = data.draw(st.just(msgpack.packb(named)) | st.binary(max_size=9))
-    with suppress(PeerError):
-        assert type(wire.decode(msgpack.packb([*header, trailer]) + bodies)) is KINDS[code]
-
-
-@pytest.mark.parametrize("code", RELEASED)
-def test_each_released_message_is_read_and_written_as_it_was(code):
-    assert wire.encode(wire.decode(RELEASED[code])) == RELEASED[code]
-
-
-class Score(NamedTuple):
-    total: Amount
-    count: Count = 1
-
-
-LaterTelemetry = grown(Telemetry, charging=(bool, False), joules=(Amount | None, None))
-LaterUpdate = grown(
-    Update, telemetry=LaterTelemetry, score=(Score | None, None), attachment=(Body, b"")
-)
-
-
-@pytest.fixture
-def later_release(monkeypatch):
-    @contextmanager
-    def speaking():
-        with monkeypatch.context() as patches:
-            patches.setitem(KINDS, 24, LaterUpdate)
-            patches.setitem(wire._CODES, LaterUpdate, 24)
-            patches.setitem(wire._FIELDS, LaterUpdate, wire._Fields(LaterUpdate))
-            yield
-
-    return speaking
-
-
-def test_fields_added_at_any_depth_reach_new_peers_and_leave_old_ones_working(later_release):
-    plain = LaterUpdate(*UPDATE)._replace(telemetry=LaterTelemetry(*UPDATE.telemetry))
-    telemetry = plain.telemetry._replace(joules=2.5)
-    full = plain._replace(telemetry=telemetry, score=Score(3.0, 4), attachment=b"more")
-    old_bytes = wire.encode(UPDATE)
-    with later_release():
-        assert wire.decode(old_bytes) == plain and wire.encode(plain) == old_bytes
-        new_bytes = wire.encode(full)
-        assert wire.decode(new_bytes) == full
-    assert wire.decode(new_bytes) == UPDATE
-    reader = "import sys; from fedmq_shared import wire; m = wire.decode(sys.stdin.buffer.read())"
-    heard = subprocess.check_output(
-        [sys.executable, "-c", f"{reader}; print(*m.telemetry, bytes(m.features))"],
-        input=new_bytes,
-        env=released_environment(),
-    )
-    assert heard.split() == b"1 2 0.5 1.5 1.0 99 None 41.0 b'f'".split()
+def test_defaults_at_the_end_do_not_travel_and_come_back():
+    assert msgpack.unpackb(wire.encode(Skip(4, "privacy"))) == [2, 23, 4, "privacy"]
+    for message in (Skip(4, "policy", have=3), Final(b"abc"), Final(b"abc", b"d"), AskRecipe()):
+        assert wire.decode(wire.encode(message)) == message
 
 
 @pytest.mark.parametrize(
@@ -120,14 +61,14 @@ def test_fields_added_at_any_depth_reach_new_peers_and_leave_old_ones_working(la
         (b"", "not a msgpack array"),
         (b"\x91" * 5000, "not a msgpack array"),
         (b"\xdd\xff\xff\xff\xff", "not a msgpack array"),
-        (msgpack.packb([2, 22, 1, None, None]), "same fedmq release"),
-        (msgpack.packb([1, 99]), "unknown"),
-        (msgpack.packb([1, 22, 1]), "Join lacks have"),
-        (msgpack.packb([1, 22, "1", None, None]), "Join.round"),
-        (msgpack.packb([1, 22, 1, None, [float("nan"), 0.0]]), "Join.values"),
-        (msgpack.packb([1, 22, True, None, None]), "Join.round"),
-        (msgpack.packb([1, 27, "cnVu"]), "Collect.run"),
-        (msgpack.packb([1, 5, 7, b"\x90"]), "not a map"),
+        (msgpack.packb([1, 22, 1, None, None]), "upgrade fedmq on it"),
+        (msgpack.packb([3, 22, 1, None]), "upgrade fedmq on this machine"),
+        (msgpack.packb([2, 99]), "unknown"),
+        (msgpack.packb([2, 22, 1]), "Join: .* length 2"),
+        (msgpack.packb([2, 22, "1", None]), "Join.round"),
+        (msgpack.packb([2, 22, 1, None, [float("nan"), 0.0]]), "Join.values"),
+        (msgpack.packb([2, 22, True, None]), "Join.round"),
+        (msgpack.packb([2, 27, "cnVu"]), "Collect.run"),
         (wire.encode(Chunk(b"", 9, 0, 0, b"123456"))[:-1], "Chunk.data is cut short"),
     ],
     ids=range(12),
@@ -137,10 +78,10 @@ def test_a_malformed_message_is_refused_with_its_cause(payload, cause):
         wire.decode(payload)
 
 
-@given(st.sampled_from(list(RELEASED)), st.lists(VALUES, max_size=12), st.binary(max_size=20))
+@given(st.sampled_from(list(KINDS)), st.lists(VALUES, max_size=12), st.binary(max_size=20))
 def test_any_fields_give_that_message_or_a_peer_error(kind, fields, body):
     with suppress(PeerError):
-        assert type(wire.decode(msgpack.packb([1, kind, *fields]) + body)) is KINDS[kind]
+        assert type(wire.decode(msgpack.packb([2, kind, *fields]) + body)) is KINDS[kind]
 
 
 NUMBERS = st.sampled_from(["?", "i1", "i4", "i8", "u1", "u8", "f2", "f4", "f8", "c8"])
