@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import command, entries, eventually, in_background, released_environment, started
+from support import command, entries, eventually, in_background, started
 
 from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
@@ -43,13 +43,11 @@ def has_paid(folder):
     return (folder / "summary.json").exists() and entries(folder)
 
 
-@pytest.mark.parametrize("release", [False, True], ids=["new", "released"])
-def test_clients_left_running_take_the_schema_of_each_new_run(tmp_path, common, table, release):
+def test_clients_left_running_take_the_schema_of_each_new_run(tmp_path, common, table):
     first = common | {"validation": table("first", "xy"), "clients": 2, "rounds": 10**6}
     del first["policy"]
     old_run = command("aggregator", *flags(first), "--out", tmp_path / "first")
-    environment = released_environment() if release else None
-    with started(old_run, stdout=subprocess.DEVNULL, env=environment):
+    with started(old_run, stdout=subprocess.DEVNULL):
         devices = [common | {"name": name, "dataset": table(name, "xy")} for name in "ab"]
         clients = [in_background(join, resolve(device)) for device in devices]
         eventually(lambda: has_paid(tmp_path / "first"))

@@ -16,7 +16,6 @@ from support import (
     entries,
     eventually,
     in_background,
-    released_environment,
     started,
 )
 
@@ -33,7 +32,7 @@ from fedmq_shared.protocol import wire
 # As on a device that has installed fedmq-edge alone.
 WITHOUT_TORCH = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "polars", "PIL", "cryptography", "apscheduler"]))
+sys.modules.update(dict.fromkeys(["torch", "onnx", "polars", "PIL", "apscheduler", "fedmq"]))
 from fedmq_client.cli.edge import main
 main()
 """
@@ -169,18 +168,8 @@ def test_a_private_run_takes_no_client_that_cannot_do_dp_sgd_and_never_repeats(b
     for name in "ab":
         own = {"broker": str(broker.endpoint), "model": "mlp"}
         server = in_background(serve, resolve(own | {"epsilon": 3, "clients": 1, "rounds": 2}))
-        np.savez(tmp_path / "data.npz", x=np.zeros((4, 1, 8, 8)), y=np.arange(4))
-        old = command(
-            "client", url, "--name=old", "--model=mlp", f"--dataset={tmp_path / 'data.npz'}"
-        )
-        with (
-            edge(url, "--name=small", stderr=subprocess.PIPE)
-            if name == "a"
-            else started(old, env=released_environment(), stderr=subprocess.PIPE) as refused
-        ):
-            assert (
-                "private" if name == "a" else "Waiting for the aggregator"
-            ) in refused.stderr.readline()
+        with edge(url, "--name=small", stderr=subprocess.PIPE) as refused:
+            assert "private" in refused.stderr.readline()
             join(resolve(own | {"name": "pi", "out": tmp_path / name}))
         result = server.result(60)
         (device,) = result.summary["clients"]

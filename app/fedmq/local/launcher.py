@@ -39,13 +39,13 @@ class ClientProcesses:
         folder: Path,
         profiles: Sequence[ClientProfile],
         threads: int,
-        credentials: Path | None,
+        access: Mapping[str, object],
         fail: Callable[[FedmqError], None],
     ) -> None:
         self._folder = folder
         self._profiles = profiles
         self._threads = threads
-        self._credentials = credentials
+        self._access = access  # the flags by which a client reaches and knows the aggregator
         self._fail = fail
         self.children: dict[int, Child] = {}
         self._stopping = False
@@ -80,9 +80,8 @@ class ClientProcesses:
             "out": home,
             "threads": self._threads,
             "slow": f"{count}:{profile.slowdown:f}",
+            **self._access,
         }
-        if self._credentials:
-            flags["credentials"] = self._credentials
         if profile.kind not in ("honest", "sybil"):  # a sybil finds its part from the settings
             flags["bad"] = f"{profile.kind}:{count}"
         command = [sys.executable, "-P", "-m", "fedmq", "client"]
@@ -129,7 +128,10 @@ class Launch:
         endpoint = Endpoint.parse(broker, credentials)
         self.driver = LiveDriver(server.node, endpoint, keepalive=settings.keepalive)
         threads = settings.threads or max(1, core_count() // len(profiles))
-        self.clients = ClientProcesses(folder, profiles, threads, credentials, self.driver.fail)
+        access: dict[str, object] = {"aggregator-key": server.public_key.hex()}
+        if credentials:
+            access["credentials"] = credentials
+        self.clients = ClientProcesses(folder, profiles, threads, access, self.driver.fail)
         use_threads(threads)
 
 

@@ -25,6 +25,7 @@ from fedmq_client.session.learner import Learner
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.machine import keep_freed_memory
+from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.task import Task
@@ -76,7 +77,11 @@ def take_part(job: Job, index: int, settings: Settings) -> None:
         equipment = Equipment(Learner(cast(Trainer, RandomTrainer(job.parameters, index))))
     else:
         equipment = Federation.named(settings).client_specs()[index].equipment
-    drive_client(equipment, settings.model_copy(update={"name": name, "out": Path(job.out, name)}))
+    drive_client(
+        equipment,
+        settings.model_copy(update={"name": name, "out": Path(job.out, name)}),
+        Verifier(None, settings.federation),
+    )
 
 
 def share_process(job: Job, indices: Sequence[int], settings: Settings) -> None:

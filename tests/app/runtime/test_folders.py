@@ -52,3 +52,26 @@ def test_other_files_are_no_obstacle(tmp_path):
     (tmp_path / "notes.toml").write_text("mine")
     run(tmp_path)
     assert (tmp_path / "notes.toml").read_text() == "mine"
+
+
+def is_private(path, top):
+    """Whether no other user can reach it, from a `top` that all can."""
+    return any(
+        each.stat().st_mode & 0o077 == 0 for each in (path, *path.parents) if top in each.parents
+    )
+
+
+@pytest.mark.parametrize("before", ["nothing", "an older run", "the user's own file"])
+def test_no_other_user_can_read_a_runs_files(tmp_path, before):
+    folder = tmp_path / "run"
+    if before == "an older run":
+        run(folder)
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755)
+    elif before == "the user's own file":
+        folder.mkdir(0o755)
+        (folder / "notes.txt").touch(0o644)
+    tiny(out=folder, rounds=2).simulate()
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    readable = [path.name for path in files if not is_private(path, tmp_path)]
+    assert readable == (["notes.txt"] if before == "the user's own file" else [])

@@ -35,7 +35,7 @@ def short_waits(monkeypatch):
 def announce(link, run):
     assert isinstance(link.receive(60), Subscribed)
     news = Announcement(run, 1, "open", 1, 0, b"", 0.0, 0.0, RewardTerms(*[0.0] * 6), 0.0, 1.0)
-    link.publish(Packet(ADDRESS.topics.round, wire.encode(news), retain=True))
+    link.publish(Packet(ADDRESS.topics.round, wire.encode(SIGNER.sign(news)), retain=True))
 
 
 @pytest.mark.parametrize("config", [[], ["retain_available false"]])
