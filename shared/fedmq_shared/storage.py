@@ -98,7 +98,7 @@ def _replace(draft: Path, path: Path) -> None:
 @contextmanager
 def sole_use_of(folder: Path) -> Iterator[None]:
     """Create `folder`, and keep other users and processes out. The lock dies with this process."""
-    lock = FileLock(folder / "lock")
+    lock = FileLock(folder / "lock", mode=0o600)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)

@@ -1,11 +1,13 @@
 """Devices on a broker with no ACL, which anyone may use to announce a run."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 from support import command, eventually, started
 
+from fedmq_broker.local.broker import free_port
 from fedmq_shared.protocol.signatures import Signer
 
 EDGE = [sys.executable, "-c", "from fedmq_client.cli.edge import main; main()"]
@@ -15,15 +17,14 @@ STRANGERS_KEY = Signer(STRANGER, "default").public_key.hex()
 
 @pytest.fixture
 def aggregator(broker, tmp_path):
-    (tmp_path / "stranger").mkdir()
-    (tmp_path / "stranger/aggregator.key").write_text(STRANGER.hex())
+    (tmp_path / "stranger/fedmq").mkdir(parents=True)
+    (tmp_path / "stranger/fedmq/aggregator.key").write_text(STRANGER.hex())
 
     def start(name, *, is_stranger=False):
         flags = [f"--broker={broker.endpoint}", "--model=mlp", "--rounds=1", "--clients=1"]
         flags += ["--policy=always", f"--out={tmp_path / name}"]
-        if is_stranger:
-            flags.append(f"--credentials={tmp_path / 'stranger'}")
-        return started(command("aggregator", *flags), stdout=subprocess.PIPE)
+        home = {"XDG_STATE_HOME": str(tmp_path / "stranger")} if is_stranger else {}
+        return started(command("aggregator", *flags), stdout=subprocess.PIPE, env=os.environ | home)
 
     return start
 
@@ -47,10 +48,8 @@ def test_a_standing_device_serves_its_users_runs_and_no_strangers(broker, aggreg
 
 
 def test_a_site_refuses_a_root_with_another_key(broker, aggregator, tmp_path):
-    flags = [f"--broker={broker.endpoint}", f"--upstream={broker.endpoint}", "--federation=north"]
-    (tmp_path / "above").mkdir()
-    (tmp_path / "above/aggregator.pub").write_text("ab" * 32)
-    flags += [f"--upstream-credentials={tmp_path / 'above'}", f"--out={tmp_path / 'site'}"]
+    flags = [f"--broker=mqtt://127.0.0.1:{free_port()}", f"--upstream={broker.endpoint}"]
+    flags += [f"--aggregator-key={'ab' * 32}", f"--out={tmp_path / 'site'}"]
     with aggregator("root", is_stranger=True):
         site = subprocess.run(command("site", *flags), capture_output=True, text=True)
     assert site.returncode == 2 and f"--aggregator-key {STRANGERS_KEY}" in site.stderr

@@ -64,8 +64,14 @@ class ServerApp:
     """An aggregator with its model, rules and node, and the result files that it keeps current."""
 
     def __init__(
-        self, spec: ServerSpec, settings: Settings, store: Store, fresh_id: bytes, signer: Signer
+        self,
+        spec: ServerSpec,
+        settings: Settings,
+        store: Store,
+        fresh_id: bytes,
+        signer: Signer | None = None,
     ) -> None:
+        signer = signer or Signer(SIMULATED_KEY, settings.federation)
         self.public_key = signer.public_key
         self.settings = settings = spec.suited(settings)
         self._spec = spec
@@ -167,11 +173,7 @@ def _versions() -> dict[str, str]:
 def open_aggregator(
     spec: ServerSpec, settings: Settings, fresh_id: bytes, signer: Signer | None = None
 ) -> Iterator[ServerApp]:
-    """Open the run in its folder, or in a temporary one. An interrupted run leaves results too.
-
-    A simulation needs no `signer`.
-    """
-    signer = signer or Signer(SIMULATED_KEY, settings.federation)
+    """Open the run in its folder, or in a temporary one. An interrupted run leaves results too."""
     check_settings(settings)
     with ExitStack() as stack:
         folder = settings.out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
