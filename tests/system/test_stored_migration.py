@@ -9,8 +9,8 @@ import safetensors.numpy
 from support import V1, cli, entries
 
 import fedmq
-from fedmq.reporting import audit
 from fedmq.local.federation import Federation
+from fedmq.reporting import audit
 from fedmq_aggregator.storage import migrations
 from fedmq_shared.config.loading import resolve
 

@@ -127,7 +127,7 @@ class Host:
             elif self._workers:
                 self._start(node, output, self._workers)
             else:
-                outputs += node.handle(Finished(output.run(), 0.0, 1.0), self.now)
+                outputs += node.handle(Finished(output.run(), 0.0, 1.0, output.job), self.now)
         if node.wake_at < self._alarm_at or self._alarm_at <= self._clock.now:
             self._alarm_at = node.wake_at
             if node.wake_at < math.inf:
@@ -141,5 +141,6 @@ class Host:
         outcome, seconds = workers.start(work), work.examples / self.profile.speed
         self._finish_work = outcome
         self._clock.at(
-            self._clock.now + seconds, lambda: self._feed(node, Finished(outcome(), seconds, 1.0))
+            self._clock.now + seconds,
+            lambda: self._feed(node, Finished(outcome(), seconds, 1.0, work.job)),
         )

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fedmq.site.handoffs import Fetched, Pooled
 from fedmq_aggregator.records import Entry, by_number
 from fedmq_aggregator.state import ServerState
-from fedmq_client.interfaces import TrainResult
+from fedmq_shared.handoffs import Fetched, Pooled
 from fedmq_shared.protocol.binary import split_header
 from fedmq_shared.protocol.messages import Announcement, RewardTerms
 from fedmq_shared.tensors.layout import Layout, Weights
@@ -62,11 +61,11 @@ class Accounts:
             if layout.slots[name].part == "buffer"
             and not np.array_equal(values, fetched.weights.buffers[name])
         }
-        result = TrainResult(model.vector - self.base, buffers, {})
+        change = Weights(model.vector - self.base, buffers)
         self.in_flight = Pooled(
             fetched.announcement,
             fetched.version,
-            result,
+            change,
             self.examples,
             len(self._unsent),
             self._epsilon,
@@ -97,8 +96,8 @@ class Accounts:
             and [
                 flight.announcement._asdict(),
                 flight.version,
-                flight.result.delta,
-                flight.result.buffers,
+                flight.change.vector,
+                flight.change.buffers,
                 [flight.examples, flight.devices, flight.epsilon],
             ],
         }
@@ -110,7 +109,7 @@ class Accounts:
         if state["in flight"]:
             stored, version, delta, buffers, counts = state["in flight"]
             announcement = _announcement(stored)
-            self.in_flight = Pooled(announcement, version, TrainResult(delta, buffers, {}), *counts)
+            self.in_flight = Pooled(announcement, version, Weights(delta, buffers), *counts)
 
 
 def _announcement(stored: dict[str, Any] | bytes) -> Announcement:

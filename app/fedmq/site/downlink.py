@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from fedmq.runtime.server_app import ServerApp
 from fedmq.site.accounts import Accounts
-from fedmq.site.handoffs import Ended, Fetched, Finishing, Idle, Paid, Scored
 from fedmq_aggregator.evaluation.federated import as_one_device
 from fedmq_shared import payoff
+from fedmq_shared.handoffs import Ended, Fetched, Finishing, Idle, Paid, Scored
 from fedmq_shared.protocol.events import Action, Event, Finished, Middleware, Posted, Tick
 from fedmq_shared.protocol.messages import EvalResult, Receipt
 from fedmq_shared.tensors.layout import Weights
@@ -139,12 +139,12 @@ class Downlink(Middleware):
             return False
         update = accounts.pool(fetched, run.model.master, run.model.layout)
         run.amend()
-        result = replace(update.result, delta=update.result.delta.copy())
+        change = Weights(update.change.vector.copy(), update.change.buffers)
         score = as_one_device(run.evaluation.results, fetched.announcement.round)
         evaluation = score if score.examples else None
         wants_final = self._server.final.is_wanted
         self._post_up(
-            Posted(replace(update, result=result, evaluation=evaluation, wants_final=wants_final))
+            Posted(replace(update, change=change, evaluation=evaluation, wants_final=wants_final))
         )
         return False
 

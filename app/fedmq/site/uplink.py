@@ -7,15 +7,15 @@ from typing import cast
 import numpy as np
 
 from fedmq.site.accounts import Accounts
-from fedmq.site.handoffs import Ended, Fetched, Finishing, Idle, Paid, Pooled, Scored
 from fedmq_client.device import DeviceStatus
-from fedmq_client.interfaces import Trainer
+from fedmq_client.interfaces import Trainer, TrainResult
 from fedmq_client.runtime.app import ClientApp
 from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.session.learner import Learner
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError
+from fedmq_shared.handoffs import Ended, Fetched, Finishing, Idle, Paid, Pooled, Scored
 from fedmq_shared.protocol import messages
 from fedmq_shared.protocol.events import (
     Action,
@@ -120,7 +120,10 @@ class Uplink(Middleware):
     def _report(self, pooled: Pooled, now: float) -> list[Action]:
         assert self._client.updater
         self._pooled, self._devices.examples = pooled, pooled.examples
-        encoded = self._client.updater.encoded(pooled.result, pooled.announcement.density)
+        encoded = self._client.updater.encoded(
+            TrainResult(pooled.change.vector, pooled.change.buffers, {}),
+            pooled.announcement.density,
+        )
         firsts = [pooled.evaluation, pooled.wants_final and messages.Collect(self._run)]
         actions: list[Action] = [Send(AGGREGATOR, message) for message in firsts if message]
         return actions + self._pass(Finished(encoded, now - self._began_at, 0.0), now)

@@ -94,4 +94,4 @@ class LiveDriver:
         cpu_share = (time.process_time() - cpu_started) / seconds
         if self.slowdown > 1:
             self._leaving.wait(seconds * (self.slowdown - 1))
-        self._link.post(Finished(result, seconds * self.slowdown, cpu_share))
+        self._link.post(Finished(result, seconds * self.slowdown, cpu_share, work.job))

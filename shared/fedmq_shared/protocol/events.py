@@ -7,6 +7,7 @@ no global random generator.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
 
 from fedmq_shared.protocol.messages import Announcement, Message
@@ -55,6 +56,7 @@ class Finished:
     result: Any
     seconds: float
     cpu_share: float
+    job: Enum | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,8 @@ class Work:
 
     run: Callable[[], Any]
     examples: int
+    job: Enum | None = None
+    """Which of the role's jobs this is. `Finished` repeats it, and so names who gets the result."""
 
     def outcome(self) -> Any:
         try:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from fedmq_client.interfaces import TrainResult
 from fedmq_shared.protocol.messages import Announcement, EvalResult, Receipt
 from fedmq_shared.tensors.layout import Weights
 
@@ -52,7 +51,8 @@ class Pooled:
 
     announcement: Announcement
     version: int
-    result: TrainResult
+    change: Weights
+    """Of the trained weights, with the new values of the buffers that changed."""
     examples: int
     devices: int
     epsilon: float | None
