@@ -17,7 +17,7 @@ class FedFA:
         *,
         within_classes: bool,
     ) -> None:
-        self.statistics = statistics
+        self._statistics = statistics
         self._stages = stages
         self._within_classes = within_classes
         self._drawn: list[int] = []
@@ -29,7 +29,7 @@ class FedFA:
         feed, self._drawn = self._alignment_feed(), []
         for index, stage in enumerate(self._stages):
             pooling = None
-            if (noise := self.statistics.draw_noise(index, stage.rows, rng)) is not None:
+            if (noise := self._statistics.draw_noise(index, stage.rows, rng)) is not None:
                 self._drawn.append(index)
                 if stage.rows != size:
                     pooling = self._pooling(stage.rows, None)
@@ -48,23 +48,23 @@ class FedFA:
         shapes: dict[str, tuple[int, ...]] = {
             f"moments/{index}": (2, stage.channels) for index, stage in enumerate(self._stages)
         }
-        if self.statistics.aligns:
+        if self._statistics.aligns:
             shapes["histogram"] = self._stages[-1].channels, BINS
         return shapes
 
     def track(self, results: Tensors) -> None:
         """Take in what the graph gave for the latest feed."""
         for index in self._drawn:
-            self.statistics.track_moments(index, results[f"moments/{index}"])
-        if self.statistics.aligns:
-            self.statistics.track_histogram(results["histogram"])
+            self._statistics.track_moments(index, results[f"moments/{index}"])
+        if self._statistics.aligns:
+            self._statistics.track_histogram(results["histogram"])
 
     def _pooling(self, count: int, classes: Array | None) -> Pooling | None:
         classes = None if classes is None else classes[:count]
         return pooling_of(count, classes, within_classes=self._within_classes)
 
     def _alignment_feed(self) -> Tensors:
-        target = self.statistics.target
+        target = self._statistics.target
         aligned = np.array(target is not None, np.float32)
         if target is None:
             target = np.full((self._stages[-1].channels, BINS), 1 / BINS, np.float32)

@@ -1,1 +1,1 @@
-"""The parts of local training that every back end shares. They need only NumPy."""
+"""The training loop and its rules, which every back end shares. They need only NumPy."""

@@ -1,17 +1,19 @@
 """Which examples each step trains on, and how its images are moved."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from fedmq_client.interfaces import examples_per_round
+from fedmq_client.interfaces import PrivateSteps, examples_per_round
 from fedmq_shared.protocol.messages import ImageAugment, TrainConfig
 from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.notices import warn_once
 
 MAX_SHIFT = 0.1  # as a share of a side
 _MAX_SHUFFLED_ROWS = 2**22  # drawn ahead, so that memory does not grow with the epochs
+
+Uniform = Callable[[int], Array]  # gives that many random numbers between 0 and 1
 
 
 def batches(examples: int, config: TrainConfig, rng: np.random.Generator) -> Iterator[Array]:
@@ -25,6 +27,22 @@ def batches(examples: int, config: TrainConfig, rng: np.random.Generator) -> Ite
         if config.batch_size > 1:
             count = min(count, total // 2)
         yield from np.array_split(np.concatenate(passes)[:total], count)
+
+
+def poisson_batches(examples: int, plan: PrivateSteps, uniform: Uniform) -> Iterator[Array]:
+    """DP-SGD's batches, which each example joins by the toss of a coin. One may be empty."""
+    for _ in range(plan.steps):
+        yield np.flatnonzero(uniform(examples) < plan.sample_rate)
+
+
+def uniform_from(random_bytes: Callable[[int], bytes]) -> Uniform:
+    """Numbers of 52 bits each, which are never 0 or 1."""
+
+    def uniform(count: int) -> Array:
+        bits = np.frombuffer(random_bytes(8 * count), np.uint64) >> np.uint64(12)
+        return (bits + 0.5) / 2.0**52
+
+    return uniform
 
 
 def can_move(images: tuple[int, ...], labels: Iterable[tuple[int, ...]]) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmq_shared.protocol.messages import Augment, TrainConfig
+from fedmq_shared.protocol.messages import Augment
 from fedmq_shared.tensors.packing import Array, Tensors
 
 NO_STAGES = "FedFA is off: it follows convolutions, and this model has none."
@@ -111,24 +111,3 @@ class FeatureStatistics:
         if self.aligns and histogram is not None and histogram.shape == self._histogram.shape:
             floored = histogram.astype(np.float32).clip(HISTOGRAM_FLOOR / 2, 1)
             self._state["target"] = floored / floored.sum(axis=1, keepdims=True)
-
-
-class FeatureMemory:
-    """A trainer's statistics from one round to the next, for each form of FedFA in use."""
-
-    def __init__(self) -> None:
-        self._states: dict[str, Tensors] = {}
-
-    def statistics_for(self, config: TrainConfig, channels: Sequence[int]) -> FeatureStatistics:
-        state = self._states.setdefault(" ".join([config.augment, *config.augment_layers]), {})
-        return FeatureStatistics(channels, config.augment, state)
-
-    def state_dict(self) -> Tensors:
-        states = self._states.items()
-        return {f"{form}/{name}": own[name].copy() for form, own in states for name in own}
-
-    def load_state_dict(self, state: Tensors) -> None:
-        self._states = {}
-        for key, values in state.items():
-            form, _, name = key.rpartition("/")
-            self._states.setdefault(form, {})[name] = values.copy()

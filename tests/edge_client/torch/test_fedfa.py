@@ -10,7 +10,8 @@ from torch import nn
 from fedmq import Task
 from fedmq.models.built_in import cnn
 from fedmq_client.torch.fedfa.alignment import soft_histogram, symmetric_kl
-from fedmq_client.torch.fedfa.augmentation import FedFA, Redraw, moments_of
+from fedmq_client.torch.fedfa.augmentation import FedFA
+from fedmq_client.torch.fedfa.redraw import Redraw, moments_of
 from fedmq_client.torch.fedfa.stages import find_stages
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_client.training.fedfa import FeatureStatistics, channel_weights, pooling_of
@@ -37,13 +38,15 @@ def as_in_the_paper(x, noise, variance):
     return new_spread * (x - mean) / spread + new_mean
 
 
+@pytest.mark.parametrize("xp", [np, torch])
 @pytest.mark.parametrize("variance", [over_the_batch, within_classes])
-def test_output_and_gradient_follow_the_formulas(variance):
+def test_output_and_gradient_follow_the_formulas(variance, xp):
     torch.manual_seed(0)
     x, direction = torch.randn(7, 3, 4, 4, requires_grad=True), torch.randn(7, 3, 4, 4)
     noise = torch.randn(7, 2, 3)
-    pooling = pooling_of(7, CLASSES, within_classes=variance is within_classes)
-    ours = Redraw.apply(x, moments_of(x), noise.numpy(), pooling)
+    means, divisor = pooling_of(7, CLASSES, within_classes=variance is within_classes)
+    means = None if means is None else xp.asarray(means)
+    ours = Redraw.apply(x, moments_of(x, xp), xp.asarray(noise), means, divisor)
     theirs = as_in_the_paper(x, noise, variance)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(y, x, direction)[0] for y in (ours, theirs)]
@@ -112,11 +115,15 @@ def test_stages_are_found_even_behind_a_shared_layer():
 
 def test_evaluation_and_state_dict_are_untouched():
     model, x = cnn((1, 28, 28), 10), torch.randn(4, 1, 28, 28)
-    fedfa = FedFA(find_stages(model, lambda: model(x)), FeatureStatistics([16, 32], "fedfa+", {}))
+    stages, statistics = (
+        find_stages(model, lambda: model(x)),
+        FeatureStatistics([16, 32], "fedfa+", {}),
+    )
+    fedfa = FedFA(stages, statistics, request(None, seed=2))
     keys, plain = list(model.state_dict()), model(x)
-    with fedfa.attached(np.random.default_rng(2)):
+    with fedfa.attached(None):
         assert torch.equal(model(x), plain) and list(model.state_dict()) == keys
-        fedfa.end_pass()
+    with fedfa.attached(None):
         assert not torch.equal(model.train()(x), plain)
     assert torch.equal(model(x), plain)
 

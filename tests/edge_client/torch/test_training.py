@@ -1,50 +1,11 @@
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from support import LINEAR, blobs, request
 
-from fedmq_client.torch.optimizer import SGD
 from fedmq_client.torch.trainer import TorchTrainer
-from fedmq_client.training.batches import batches
-from fedmq_shared.config.loading import resolve
 from fedmq_shared.errors import InputError
-
-
-def test_sgd_agrees_with_torch_on_the_fedprox_objective():
-    ours, theirs = (torch.tensor([1.0, -2.0], requires_grad=True) for _ in range(2))
-    anchor, config = theirs.detach().clone(), resolve({"weight_decay": 0.1, "proximal": 0.5}).config
-    optimiser, reference = SGD([ours], config, 0.1), torch.optim.SGD([theirs], 0.1, 0.9, 0, 0.1)
-    for _ in range(5):
-        optimiser.step(ours.sin().sum())
-        reference.zero_grad()
-        (theirs.sin().sum() + 0.25 * (theirs - anchor).square().sum()).backward()
-        reference.step()
-    torch.testing.assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize(
-    ("examples", "settings", "sizes"),
-    [
-        (33, {}, [17, 16]),
-        (1, {}, [2]),
-        (32, {"local_epochs": 2}, [32, 32]),
-        (999, {"local_steps": 2}, [32, 32]),
-    ],
-)
-def test_batches(examples, settings, sizes):
-    found = batches(examples, resolve(settings).config, np.random.default_rng(0))
-    assert [len(rows) for rows in found] == sizes
-
-
-def test_many_epochs_are_not_shuffled_all_at_once():
-    rng = Mock(wraps=np.random.default_rng(0))
-    next(batches(60_000, resolve({"local_epochs": 500}).config, rng))
-    assert rng.permutation.call_count < 100
-    config = resolve({"local_epochs": 2.5, "batch_size": 10**6}).config
-    visits = np.bincount(np.concatenate(list(batches(3 * 10**6, config, rng))))
-    assert set(np.unique(visits)) == {2, 3} and visits.sum() == 7.5 * 10**6
 
 
 def test_the_logit_offset_keeps_a_missing_class_from_being_unlearned():

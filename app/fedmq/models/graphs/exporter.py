@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fedmq.models.graphs.errors import ExportError
-from fedmq.models.graphs.steps import after_stages, evaluation_step, training_step
+from fedmq.models.graphs.steps import evaluation_step, training_step
 from fedmq.models.graphs.tracing import Named, Step, run_with_noise, trace
 from fedmq_client.onnx.bundle import Bundle, Example, FeatureShape, Graph, unpack_bundle
 from fedmq_client.onnx.session import Session
-from fedmq_client.torch.fedfa.stages import Stage, stages_of
+from fedmq_client.torch.fedfa.stages import Stage, after_stages, stages_of
 from fedmq_client.training.fedfa import BINS
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError

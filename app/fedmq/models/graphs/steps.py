@@ -1,19 +1,15 @@
 """A task's training and evaluation steps as pure functions, named as in the device's bundle."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from fedmq.models.graphs.tracing import Named
+from fedmq_client.torch.backend import train_mode
 from fedmq_client.torch.fedfa.alignment import LOSS_WEIGHT, soft_histogram, symmetric_kl
-from fedmq_client.torch.fedfa.augmentation import MIN_STD
-from fedmq_client.torch.fedfa.stages import Stage
-from fedmq_client.torch.trainer import freeze_statistics
-from fedmq_client.training.fedfa import EPSILON
+from fedmq_client.torch.fedfa.redraw import Redraw, moments_of
+from fedmq_client.torch.fedfa.stages import Stage, after_stages
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import main_output
 
@@ -36,7 +32,9 @@ def training_step(network: TorchModel, stages: Sequence[Stage], given: Named) ->
 
     def augment(index: int, features: Tensor) -> Tensor:
         settings = (given[f"{name}/{index}"] for name in ("redraw", "means", "divisor"))
-        features, results[f"moments/{index}"] = _redrawn(features, *settings)
+        moments = moments_of(features, torch)
+        results[f"moments/{index}"] = moments.mean(0)
+        features = Redraw.apply(features, moments, *settings)
         if "target" in given and index == len(stages) - 1:
             results["histogram"] = soft_histogram(features)
         return features
@@ -53,46 +51,12 @@ def training_step(network: TorchModel, stages: Sequence[Stage], given: Named) ->
         gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         return {"gradient": torch.cat([gradient.flatten() for gradient in gradients])}
 
-    network.module.train()
-    freeze_statistics(network.module)
+    train_mode(network.module)
     with torch.enable_grad():
         results |= _call_with(network, tensors, differentiate)
     buffers = (slot.name for slot in network.layout.slots.values() if slot.part == "buffer")
     results |= {f"buffer/{name}": tensors[name] for name in buffers}
     return {name: tensor.detach() for name, tensor in results.items()}
-
-
-@contextmanager
-def after_stages(
-    stages: Sequence[Stage], change: Callable[[int, Tensor], Tensor]
-) -> Iterator[None]:
-    """For one forward pass, put each stage's number and features through `change`."""
-    calls: Counter[int] = Counter()
-
-    def hook(index: int, _: object, __: object, features: Tensor) -> Tensor:
-        calls[index] += 1
-        return change(index, features) if calls[index] == stages[index].call else features
-
-    with ExitStack() as hooks:
-        for index, stage in enumerate(stages):
-            hooks.enter_context(stage.module.register_forward_hook(partial(hook, index)))
-        yield
-
-
-def _redrawn(
-    features: Tensor, noise: Tensor, means: Tensor, divisor: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The PyTorch trainer's `Redraw`, in a form that traces, and the batch's mean moments."""
-    maps = features.flatten(2)
-    mean = maps.mean(2)
-    std = ((maps.square().mean(2) - mean.square()).relu() + EPSILON).sqrt()
-    moments = torch.stack([mean, std], 1)
-    centred = moments - (means @ moments.flatten(1)).view_as(moments)
-    deviation = (centred.square().sum(0) / divisor + EPSILON).sqrt()
-    mean_change, std_change = (noise * deviation).unbind(1)
-    growth = (std > MIN_STD) * std_change / std
-    redrawn = maps * (1 + growth)[..., None] + (mean_change - growth * mean)[..., None]
-    return redrawn.view_as(features), moments.mean(0)
 
 
 def _tensors_in(network: TorchModel, given: Named) -> Named:

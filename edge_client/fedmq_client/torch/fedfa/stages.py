@@ -1,7 +1,9 @@
-"""Finds where a model's convolutional stages end, by watching one forward pass."""
+"""Finds where a model's convolutional stages end, and hooks in after them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -23,6 +25,23 @@ class Stage(NamedTuple):
     module: nn.Module
     call: int  # a module may be called more than once in a pass, as a shared pooling layer is
     channels: int
+
+
+@contextmanager
+def after_stages(
+    stages: Sequence[Stage], change: Callable[[int, Tensor], Tensor]
+) -> Iterator[None]:
+    """For one forward pass, put each stage's number and features through `change`."""
+    calls: Counter[int] = Counter()
+
+    def hook(index: int, _: object, __: object, features: Tensor) -> Tensor:
+        calls[index] += 1
+        return change(index, features) if calls[index] == stages[index].call else features
+
+    with ExitStack() as hooks:
+        for index, stage in enumerate(stages):
+            hooks.enter_context(stage.module.register_forward_hook(partial(hook, index)))
+        yield
 
 
 def stages_of(network: TorchModel, data: Dataset, names: Sequence[str]) -> list[Stage]:

@@ -2,6 +2,6 @@
 
 from fedmq_client.torch.private.accountant import RenyiAccountant
 from fedmq_client.torch.private.checks import check_private
-from fedmq_client.torch.private.steps import take_private_steps
+from fedmq_client.torch.private.noise import PrivateGradients
 
-__all__ = ["RenyiAccountant", "check_private", "take_private_steps"]
+__all__ = ["PrivateGradients", "RenyiAccountant", "check_private"]

@@ -1,0 +1,112 @@
+"""Gradients from PyTorch, for the training loop."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedmq_client.interfaces import TrainRequest
+from fedmq_client.torch.fedfa.augmentation import FedFA
+from fedmq_client.torch.image_augmentation import augment_images
+from fedmq_client.torch.own_optimizer import own_optimizer
+from fedmq_client.torch.vector import TensorVector
+from fedmq_client.training.batches import Uniform
+from fedmq_client.training.logit_offset import log_prior
+from fedmq_client.training.optimizers import Optimizer
+from fedmq_shared.dataset import Dataset
+from fedmq_shared.tensors.packing import Array, Tensors
+from fedmq_shared.torch.datasets import read_batch
+from fedmq_shared.torch.model import TorchModel
+from fedmq_shared.torch.notices import warn_once
+
+
+class TorchBackend:
+    """A task's model during one round."""
+
+    def __init__(
+        self, network: TorchModel, data: Dataset, request: TrainRequest, fedfa: FedFA | None
+    ) -> None:
+        self._network = network
+        self._data = data
+        self._request = request
+        self._fedfa = fedfa
+        self._takes_offset = request.config.logit_offset and network.classifies(data)
+        self._offset: Tensor | None = None
+        network.load(request.weights)
+        train_mode(network.module)
+        self._start = network.flatten(network.trained)  # as loaded: half precision rounds it
+        self.parameters = TensorVector(network.trained)
+        self.anchor = None
+        if request.config.proximal:
+            self.anchor = TensorVector([tensor.detach().clone() for tensor in network.trained])
+        self._own = own_optimizer(network, self.anchor, request)
+        self.own_optimizer: Optimizer[TensorVector] | None = self._own
+        self.own_step = self._take_own_step if network.task.step else None
+        if request.private:
+            from fedmq_client.torch.private import PrivateGradients  # it needs the privacy extra
+
+            self._private = PrivateGradients(network, data, request.private, self._read)
+
+    def gradient(self, rows: Array) -> TensorVector:
+        inputs, labels = self._read(rows)
+        with self._augmenting(labels):
+            outputs = self._network.outputs(inputs)
+        loss = self._network.loss(self._with_offset(outputs), labels)
+        if self._fedfa and self._fedfa.penalty is not None:
+            loss = loss + self._fedfa.penalty
+        if self._own:
+            return self._own.backward(loss)
+        found = torch.autograd.grad(loss, self._network.trained, materialize_grads=True)
+        return TensorVector([gradient.to_dense() for gradient in found])
+
+    def private_gradient(self, rows: Array, uniform: Uniform) -> TensorVector:
+        return TensorVector(self._private.noisy_mean(rows, uniform))
+
+    def finish(self) -> tuple[Array, Tensors]:
+        is_unused = self.own_step and self._own and not self._own.has_stepped
+        if is_unused and not self._request.cancelled.is_set():
+            warn_once(
+                "Task's step did not call step() on the optimizer that it was given, so "
+                "learning_rate, momentum, weight_decay and proximal had no effect."
+            )
+        delta = self._network.flatten(self._network.trained)
+        delta -= self._start
+        return delta, self._network.buffers("buffer")
+
+    def _take_own_step(self, rows: Array) -> None:
+        network = self._network
+        assert network.task.step and self._own
+        inputs, labels = self._read(rows)
+        self._own.optimizer.zero_grad()
+        with self._augmenting(labels):
+            batch = network.place_inputs(inputs), network.place_labels(labels)
+            network.task.step(network.module, *batch, self._own.optimizer)
+
+    def _read(self, rows: Array) -> tuple[Any, Any]:
+        batch = read_batch(self._data, rows)
+        return augment_images(*batch, self._request.config.image_augment, self._request.rng)
+
+    def _augmenting(self, labels: Any) -> AbstractContextManager[None]:
+        if not self._fedfa:
+            return nullcontext()
+        return self._fedfa.attached(
+            labels.numpy(force=True) if self._data.has_class_labels else None
+        )
+
+    def _with_offset(self, outputs: Any) -> Any:
+        if not self._takes_offset:
+            return outputs
+        if self._offset is None:
+            prior = log_prior(self._data.class_counts, outputs.shape[1])
+            self._offset = torch.from_numpy(prior).to(outputs)
+        return outputs + self._offset
+
+
+def train_mode(model: nn.Module) -> None:
+    """As `model.train()`, but a frozen BatchNorm's statistics stay, or they would be sent."""
+    model.train()
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm) and layer.affine and not layer.weight.requires_grad:
+            layer.eval()

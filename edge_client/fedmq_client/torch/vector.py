@@ -1,0 +1,24 @@
+"""The optimizer's arithmetic, on a model's tensors."""
+
+import torch
+from torch import Tensor
+
+
+class TensorVector:
+    """A tensor for each trained parameter, on that parameter's device."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+    def zeros(self) -> "TensorVector":
+        return TensorVector([torch.zeros_like(tensor) for tensor in self.tensors])
+
+    def norm(self) -> float:
+        return float(torch.stack(torch._foreach_norm(self.tensors)).norm())
+
+    def scale(self, factor: float) -> None:
+        torch._foreach_mul_(self.tensors, factor)
+
+    def add(self, other: "TensorVector", factor: float) -> None:
+        with torch.no_grad():
+            torch._foreach_add_(self.tensors, other.tensors, alpha=factor)
