@@ -1,7 +1,6 @@
 """The run's SQLite file. A round is one transaction."""
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import msgspec
 
 from fedmq_aggregator.records import Change, ClosedRound, Entry
 from fedmq_aggregator.state import ServerState
+from fedmq_aggregator.storage.connection import open_for_reading, open_for_writing
 from fedmq_aggregator.storage.ledger import Row, entry_of
 from fedmq_aggregator.storage.migrations import MIGRATIONS
 from fedmq_shared.errors import FedmqError, InputError, PeerError
@@ -66,22 +66,15 @@ class Database:
         if read_only and not self.path.is_file():
             raise InputError(f"{folder} holds no run. Name the folder that was given as --out.")
         with self.explained():
-            uri = f"{self.path.resolve().as_uri()}?{_reading(self.path) if read_only else ''}"
-            # A round is settled on a worker thread, while the event loop leaves the database alone.
-            self.sql = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
-            if "unix-none" in uri:
-                self.sql.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if read_only:
+                self.sql = open_for_reading(self.path)
+            else:
+                self.sql = open_for_writing(self.path, durable=durable)
             if self._format > len(MIGRATIONS):
                 raise InputError(f"{self.path} is from a later release. Upgrade fedmq to open it.")
-            if read_only:
-                self.sql.execute("PRAGMA query_only = ON")
-            else:
-                self.sql.execute("PRAGMA journal_mode = WAL")
-                self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
-                self.sql.execute("PRAGMA fullfsync = ON")  # macOS's plain fsync stops at the cache
-                if not self._format:
-                    with self.transaction():
-                        self.migrate()
+            if not read_only and not self._format:
+                with self.transaction():
+                    self.migrate()
             self.has_tables = bool(self._format)
 
     def __enter__(self) -> Self:
@@ -242,14 +235,3 @@ class Database:
     @property
     def _format(self) -> int:
         return int(self.sql.execute("PRAGMA user_version").fetchone()[0])
-
-
-def _reading(path: Path) -> str:
-    """The URI options under which SQLite reads a database and leaves its folder as it was."""
-    writable = os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
-    if not path.with_name(f"{FILE}-wal").exists():
-        # Only a connection that may write removes its temporary files again.
-        return "mode=rw" if writable else "immutable=1"
-    if writable or os.name != "posix" or path.with_name(f"{FILE}-shm").exists():
-        return "mode=ro"
-    return "mode=ro&vfs=unix-none"  # the log's index cannot be made on disk, so keep it in memory
