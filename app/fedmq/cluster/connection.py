@@ -18,7 +18,6 @@ from fedmq_shared.errors import FedmqError, InputError
 CONNECT_SECONDS = 5
 WORKER_SECONDS = 10
 MAX_BYTES = 2**31 - 2**20  # of one message in Dask
-_PREFIX = "fedmq-"
 
 cloudpickle.register_pickle_by_value(resident)
 
@@ -41,7 +40,7 @@ class Cluster:
     def __init__(self, client: Client, address: str) -> None:
         self._client = client
         self._address = address
-        self._name = _PREFIX + client.id
+        self._name = f"fedmq-{client.id}"
 
     def check_workers(self) -> None:
         try:
@@ -64,9 +63,10 @@ class Cluster:
                 f"The data and the model take {len(pickled) / 1e9:.1f} GB, and Dask sends at most "
                 "2.1 GB at once. Use less data, or leave out --cluster."
             )
-        for name in self._abandoned():
-            with suppress(ValueError):  # another command has just removed it
-                self._client.unregister_worker_plugin(name)
+        # A command that is killed cannot take its data back, so the scheduler sees to that.
+        self._client.run_on_scheduler(
+            resident.remove_after, self._client.id, self._name, wait=False
+        )
         try:
             with suppress(OSError):  # a worker was lost meanwhile; the others have it
                 self._client.register_plugin(resident.Resident(pickled), self._name)
@@ -116,18 +116,6 @@ class Cluster:
                 f"Lost the Dask scheduler at {self._address}. Start it, and run the same command "
                 "again to resume."
             ) from None
-
-    def _abandoned(self) -> list[str]:
-        """The services of commands that were killed before they could close them."""
-        names: list[str] = self._client.run_on_scheduler(
-            lambda dask_scheduler: [
-                name
-                for name in dask_scheduler.worker_plugins
-                if name.startswith(_PREFIX)
-                and name.removeprefix(_PREFIX) not in dask_scheduler.clients
-            ]
-        )
-        return names
 
 
 def _unfit(worker: str, found: str) -> InputError:

@@ -1,4 +1,4 @@
-"""What stays on each worker while a command uses the cluster.
+"""What stays on the scheduler and on each worker while a command uses the cluster.
 
 This module is pickled by value and imports nothing of fedmq. So the scheduler needs no fedmq, and
 a worker with the wrong one can still say so.
@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
-from distributed import Worker, WorkerPlugin, get_worker
+from distributed import Scheduler, Worker, WorkerPlugin, get_worker
 
 
 class UnfitWorker(Exception):
@@ -50,16 +50,21 @@ class Resident(WorkerPlugin):
             self._stack.close()
 
 
+async def remove_after(client: str, name: str, dask_scheduler: Scheduler) -> None:
+    """On the scheduler: remove the plug-in `name` everywhere once its client is gone."""
+    while client in dask_scheduler.clients:
+        await asyncio.sleep(0.5)
+    await asyncio.sleep(2)  # for a plug-in that was still on its way
+    if name in dask_scheduler.worker_plugins:
+        await dask_scheduler.unregister_worker_plugin(None, name)
+
+
 def installed() -> str:
     """Which fedmq this process has, in words."""
     try:
         package = importlib.import_module("fedmq")
     except ImportError:
         return "no fedmq"
-    try:
-        importlib.import_module("fedmq.cluster")
-    except ImportError:
-        return "a fedmq that is older than --cluster"
     return f"fedmq {package.__version__}"
 
 

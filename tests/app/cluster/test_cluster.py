@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from dask_cluster import dask_cluster
-from support import V1, blobs, cli, eventually, in_background, released_environment
+from support import V1, blobs, cli, command, eventually, in_background, started
 from torch import nn
 
 import fedmq
@@ -125,6 +125,21 @@ def test_a_study_that_was_interrupted_here_goes_on_there(cluster, user):
     assert rounds[:2] == begun != results["done"][0]["rounds"][:2] and len(rounds) == 4
 
 
+def test_the_cluster_keeps_no_data_of_a_command_that_is_killed(cluster, user):
+    def copies():
+        return list(cluster.home.glob(f"**/fedmq-inputs/**/{data.name}"))
+
+    data = shutil.copy(user / "fans.csv", user / "private.csv")
+    (user / "endless.toml").write_text(
+        'seeds = [0]\n[[variants]]\nname = "a"\n'
+        'settings = {dataset = "private.csv", label = "state", rounds = 100000}'
+    )
+    with started(command("compare", "endless.toml", "--cluster", cluster.address)) as process:
+        eventually(copies)
+        process.kill()
+    eventually(lambda: not cluster.services() and not copies())
+
+
 def test_bad_input_found_on_a_worker_is_told_in_the_users_terms(cluster, user):
     with pytest.raises(InputError, match="failed on its worker") as raised:
         run_comparison(study(a={"dataset": "lost.csv"}), user / "bad", None, Venue(cluster.address))
@@ -178,18 +193,16 @@ def test_each_unfit_cluster_gets_one_clear_message(tmp_path, user, monkeypatch):
     with dask_cluster(tmp_path, user) as cluster:
         with pytest.raises(InputError, match="has no workers"):
             simulate()
-        released = cluster.add_worker(env=released_environment())
-        with pytest.raises(InputError, match=r"worker at tcp.* older than --cluster"):
-            simulate()
+        unfit = cluster.add_worker()
         for change, message in (
             ("import sys; sys.modules['fedmq'] = None", "has no fedmq"),
-            ("import sys, types; sys.modules['fedmq.cluster'] = sys.modules['fedmq'] = "
-             "types.SimpleNamespace(__version__='9.9')", r"has fedmq 9\.9, and this is fedmq"),
+            ("import sys, types; sys.modules['fedmq'] = types.SimpleNamespace(__version__='9.9')",
+             r"has fedmq 9\.9, and this is fedmq"),
         ):  # fmt: skip
             cluster.client.run(exec, change)
             with pytest.raises(InputError, match=message):
                 simulate()
-        cluster.kill(released)
+        cluster.kill(unfit)
         cluster.add_worker()
         with pytest.raises(FedmqError, match="Lost the Dask scheduler"):
             simulate(callback=lambda report: cluster.scheduler.kill())
