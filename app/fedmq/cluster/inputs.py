@@ -1,11 +1,11 @@
 """The files that a study reads, gathered to be laid out again in a worker's folder."""
 
-import ast
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedmq.user_code.sources import source_files
 from fedmq_shared.config.settings import PLUGIN_SETTINGS, Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.data.images import files_under
@@ -74,38 +74,12 @@ class Inputs:
         if not is_factory(spec):
             return spec
         source, _, name = spec.rpartition(":")
-        if not source.endswith(".py"):  # it is looked for in the working folder
-            self._add_modules(Path.cwd(), source, "")
-            return spec
-        file = Path(source).resolve()
-        if file.is_file():
-            self._add_source(file, file.parent, f"{_mirrored(file.parent)}/")
-        return f"{_mirrored(file)}:{name}"
-
-    def _add_modules(self, root: Path, name: str, prefix: str) -> None:
-        """Add the module or the whole package that importing `name` would find in `root`."""
-        top = root / name.partition(".")[0]
-        if self._is_new((top, prefix)):
-            for file in (*root.glob(f"{top.name}.py"), *top.rglob("*.py")):
-                self._add_source(file, root, prefix)
-
-    def _add_source(self, file: Path, root: Path, prefix: str) -> None:
-        self.files[prefix + file.relative_to(root).as_posix()] = source = _read(file)
-        for name in _imports(source):
-            self._add_modules(root, name, prefix)
-
-
-def _imports(source: bytes) -> Iterator[str]:
-    """The modules that Python source imports by their full names, also within functions."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # the worker reports it, if it imports the file
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
+        root, files = source_files(spec)
+        if source.endswith(".py"):
+            self.files |= {_mirrored(file): _read(file) for file in files}
+            return f"{_mirrored(Path(source).resolve())}:{name}"
+        self.files |= {file.relative_to(root).as_posix(): _read(file) for file in files}
+        return spec
 
 
 def _mirrored(path: Path) -> str:

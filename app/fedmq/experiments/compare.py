@@ -10,10 +10,11 @@ import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from fedmq.experiments.input_record import InputRecord
 from fedmq.experiments.variants import Variants, check_outputs, keys_set_by
 from fedmq.reporting import charts
 from fedmq.reporting.progress import quietly
@@ -93,7 +94,7 @@ def run_comparison(
     }
     runs = list({run.out: run for plan in plans.values() for run in plan}.values())
     check_outputs([folder / name for name in (TABLE, CSV, PLOT)], runs, source)
-    left = [run for run in runs if not _is_finished(run, venue)]
+    left = _left_to_do(runs, venue)
     if left and venue.clock == "real":
         _warn_of_testbed(comparison, left)
     for run in _carry_out(left, venue) if left else ():
@@ -105,7 +106,7 @@ def summary_of(
     settings: Settings, build: Callable[[Settings], Federation] | None = None
 ) -> Summary:
     """The summary of a run, which is simulated or resumed unless it has finished already."""
-    if not _is_finished(settings, HERE):
+    if _left_to_do([settings], HERE):
         _mark_finished(_simulated(settings, build))
     return _summary(settings)
 
@@ -161,15 +162,36 @@ def _mark_finished(settings: Settings) -> None:
         file.write(json.dumps(_fingerprint(settings)).encode())
 
 
-def _is_finished(settings: Settings, venue: Venue) -> bool:
-    """Whether the run has finished. One on the other clock, or with other settings, is refused."""
-    assert settings.out
-    stamp = settings.out / STAMP
+def _left_to_do(runs: Sequence[Settings], venue: Venue) -> list[Settings]:
+    """The runs that have not finished. The inputs of those that are new are recorded."""
+    inputs = InputRecord()
+    progress = [(run, _progress(run, venue, inputs)) for run in runs]
+    for run, stage in progress:
+        if stage == "new":
+            inputs.write(run)
+    return [run for run, stage in progress if stage != "finished"]
+
+
+def _progress(
+    run: Settings, venue: Venue, inputs: InputRecord
+) -> Literal["new", "begun", "finished"]:
+    """How far a run is. One with other settings or inputs, or on the other clock, is refused."""
+    assert run.out
+    stamp = run.out / STAMP
     if stamp.exists():
-        _check_same_settings(stamp, settings)
-    if (clock := _clock_of(settings.out, settings.seed)) not in (None, venue.clock):
-        raise InputError(f"{settings.out} holds a {clock} run. Choose another --out.")
-    return stamp.exists()
+        _check_same_settings(stamp, run)
+    clock = _clock_of(run.out, run.seed)
+    if clock not in (None, venue.clock):
+        raise InputError(f"{run.out} holds a {clock} run. Choose another --out.")
+    if clock is None and not stamp.exists():
+        return "new"
+    last_written = stamp if stamp.exists() else run.out / database.FILE
+    if changed := inputs.first_changed(run, last_written.stat().st_mtime):
+        raise InputError(
+            f"{changed} has changed since {run.out} was run. Choose another --out, or remove the "
+            "folders of the runs that used it."
+        )
+    return "finished" if stamp.exists() else "begun"
 
 
 def _clock_of(folder: Path, seed: int) -> str | None:

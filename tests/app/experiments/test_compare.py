@@ -2,10 +2,14 @@
 
 import csv
 import json
+import os
 import shutil
 import statistics
+import sys
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from support import ROOT, in_background, tiny
 
 from fedmq import InputError
@@ -95,6 +99,67 @@ def test_a_finished_run_is_reused_only_under_the_same_settings(tmp_path, caplog)
     stamp.write_text("{")
     with pytest.raises(InputError, match="is damaged"):
         summary_of(resolve(given))
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """A comparison that has finished in `out`, on files in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("data", "installed"):
+        (tmp_path / folder).mkdir()
+    for name in ("data/a.csv", "checks.csv"):
+        shutil.copy(RELEASED / "fans.csv", name)
+    code = {
+        "net.py": "from torch import nn\nimport width\nmake = lambda: nn.Linear(2, width.CLASSES)",
+        "width.py": "CLASSES = 3",
+        "installed/same_pay.py": "def pay(contribution):\n    return 0.25",
+    }
+    for name, text in code.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    safetensors.numpy.save_file({"weight": np.ones((3, 2), "f4")}, "start.safetensors")
+    settings = FANS | {"dataset": "data", "validation": "checks.csv", "label": "state"}
+    settings |= {"model": "net.py:make", "weights": "start.safetensors", "reward": "same_pay:pay"}
+    comparison = Comparison(seeds=[0], settings=settings, variants=[{"name": "a"}])
+    run_comparison(comparison, tmp_path / "out")
+    yield comparison
+    del sys.modules["same_pay"], sys.modules["width"]
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_run_is_neither_reused_nor_lost_once_one_of_its_files_changes(
+    study, tmp_path, is_finished
+):
+    out = tmp_path / "out"
+    results = run_comparison(study, out)
+    if not is_finished:
+        (out / "a/seed-0/finished.json").unlink()
+    stored = {file: file.read_bytes() for file in out.rglob("*.*")}
+    for name, setting in {
+        "data/a.csv": "data",
+        "checks.csv": "checks.csv",
+        "net.py": "net.py:make",
+        "width.py": "net.py:make",
+        "start.safetensors": "start.safetensors",
+        "installed/same_pay.py": "same_pay:pay",
+    }.items():
+        content = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(content + b"\n")
+        with pytest.raises(InputError, match=f"^{setting} has changed"):
+            run_comparison(study, out)
+        (tmp_path / name).write_bytes(content)
+    assert {file: file.read_bytes() for file in out.rglob("*.*")} == stored
+    assert run_comparison(study, out)["a"][0]["rounds"] == results["a"][0]["rounds"]
+
+
+def test_a_run_with_no_record_of_its_inputs_goes_by_when_they_were_modified(study, tmp_path):
+    run = tmp_path / "out/a/seed-0"
+    (run / "inputs.json").unlink()
+    assert run_comparison(study, tmp_path / "out") and not (run / "inputs.json").exists()
+    later = (run / "finished.json").stat().st_mtime + 1
+    os.utime("data/a.csv", (later, later))
+    with pytest.raises(InputError, match="data has changed"):
+        run_comparison(study, tmp_path / "out")
 
 
 def test_a_comparison_on_devices_is_their_aggregator_run_after_run(broker, tmp_path, drivers):
