@@ -13,7 +13,7 @@ from fedmq_shared.config.specs import is_broker_url, is_factory
 from fedmq_shared.data.images import files_under
 from fedmq_shared.data.named import NAMES, packed_named
 from fedmq_shared.errors import InputError
-from fedmq_shared.protocol.wire import digest_of
+from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.storage import check_run_folder, replacing, sole_use_of
 
 FILE = "inputs.json"
