@@ -13,7 +13,6 @@ from fedmq_aggregator.server.pace import Pace
 from fedmq_aggregator.server.recording import Traffic
 from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.server.run import Run
-from fedmq_shared.errors import FedmqError
 from fedmq_shared.protocol import signatures, wire
 from fedmq_shared.protocol.events import (
     Action,
@@ -41,6 +40,7 @@ log = logging.getLogger("fedmq")
 
 MAX_IDLE_SECONDS = 30.0
 REJOIN_SECONDS = 120.0  # after a power cut, devices boot at their own pace
+MAX_FAILURES = 3  # of every client, while no update has ever been accepted
 MAX_LISTED_SITES = 50  # so many names fit in an announcement
 
 
@@ -62,6 +62,7 @@ class Aggregator:
         self._last_close = Traffic(0.0, 0, 0)  # the clock and the meter, when a round last closed
         self._empty_rounds = 0
         self._must_close = False
+        self._has_given_up = False
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
@@ -196,9 +197,6 @@ class Aggregator:
 
     def _close(self, round_: OpenRound, now: float) -> None:
         run, meter = self.run, self.meter
-        nothing_learned = not run.model.version and not round_.uploads
-        if run.is_last(round_.number) and nothing_learned and self.clients.last_failure:
-            raise FedmqError(self.clients.last_failure)
         since, sent, received = self._last_close
         self._last_close = Traffic(now, meter.sent, meter.received)
         traffic = Traffic(now - since, meter.sent - sent, meter.received - received)
@@ -213,15 +211,23 @@ class Aggregator:
         self.clients.actions += [Send(client, receipt) for client, receipt in receipts]
         for client, join in applicants.items():
             self.clients.decline(client, join)
-        if self.run.finished:
+        self._has_given_up = self._is_hopeless()
+        if self.run.finished or self._has_given_up:
             self.meter.ceiling = math.inf  # the final model is no part of any round
             self._announce(now)
         else:
             self._open(now)
 
+    def _is_hopeless(self) -> bool:
+        """Whether no update was ever accepted, and the rounds are used up or all clients fail."""
+        run, sessions = self.run, self.sessions.by_client.values()
+        all_fail = min((session.failures for session in sessions), default=0) >= MAX_FAILURES
+        return not run.model.version and (all_fail or run.state.round >= run.settings.rounds)
+
     def _announce(self, now: float) -> None:
         run, round_ = self.run, self.clients.round
-        phase: Phase = "finished" if run.finished else "open" if round_ else "gathering"
+        self.done = run.finished or self._has_given_up
+        phase: Phase = "finished" if self.done else "open" if round_ else "gathering"
         records = run.state.clients.items() if run.finished else ()
         sites = [(name, record.paid) for name, record in records if record.devices]
         announcement = Announcement(
@@ -242,4 +248,3 @@ class Aggregator:
         )
         self.clients.announcement_size = len(wire.encode(announcement)) + signatures.OVERHEAD
         self.clients.actions.append(Announce(announcement, len(self.sessions.online)))
-        self.done = run.finished

@@ -14,7 +14,6 @@ from fedmq_aggregator.server.sessions import Session, Sessions
 from fedmq_aggregator.state import ClientRecord
 from fedmq_aggregator.updates import Upload, read_upload, refused_upload
 from fedmq_shared.config.specs import MAX_CLIENTS, is_factory
-from fedmq_shared.errors import FedmqError
 from fedmq_shared.protocol.events import (
     Abandon,
     Action,
@@ -42,7 +41,6 @@ from fedmq_shared.protocol.messages import (
 log = logging.getLogger("fedmq")
 
 MAX_HELD_OUT_RATIO = 10  # to a client's training examples
-MAX_FAILURES = 3  # of every client, while no update has ever been accepted
 
 
 class ClientHandler:
@@ -54,7 +52,6 @@ class ClientHandler:
         self.round: OpenRound | None = None
         self.epoch = 0
         self.announcement_size = 0
-        self.last_failure = ""
         self.actions: list[Action] = []
         self._meter = meter
         self._last_model: Model | None = None
@@ -244,12 +241,6 @@ class ClientHandler:
         session.failures += 1
         round_.stop_waiting_for(client)
         round_.failures[client] = failure.cause
-        self.last_failure = (
-            f"No client can train. See the log of {client} for its {failure.cause!r}."
-        )
-        failures = (each.failures for each in self.sessions.by_client.values())
-        if not self.run.model.version and min(failures) >= MAX_FAILURES:
-            raise FedmqError(self.last_failure)
 
     def _is_new(self, client: str, joined: int, round_: OpenRound) -> bool:
         """The duplicate check: whether the client may still report on the round that it joined."""

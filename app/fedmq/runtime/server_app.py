@@ -32,6 +32,7 @@ from fedmq_aggregator.server.graphs import GraphServer
 from fedmq_aggregator.server.recording import report_of
 from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.server.schema import SchemaResponder
+from fedmq_aggregator.storage.diagnosis import why_untrained
 from fedmq_aggregator.storage.display_names import save_display_names
 from fedmq_aggregator.storage.presence import heartbeat
 from fedmq_aggregator.storage.store import Store
@@ -113,7 +114,12 @@ class ServerApp:
         self.run.retune(self.settings)
 
     def write_results(self) -> Result:
-        return self.results.finish(self.settings)
+        """Write the results of a run that has ended. One that accepted no update has failed."""
+        result = self.results.finish(self.settings)
+        if not self.run.model.version:
+            cause = why_untrained(self.run.store.database)
+            raise FedmqError(f"The model is untrained, as no update was accepted. {cause}")
+        return result
 
     def _after_round(self, closed: ClosedRound) -> None:
         if self._spec.logs_rounds:
@@ -196,7 +202,7 @@ def open_aggregator(
             yield server
         except (KeyboardInterrupt, PlugInError):
             server.run.abort()
-            server.write_results()
+            server.results.finish(server.settings)
             raise
 
 

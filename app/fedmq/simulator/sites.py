@@ -71,12 +71,15 @@ class SitesSimulation(Simulation):
             site.local.switch_on()
 
     def run(self, devices: Sequence[Device] | None = None) -> Result:
-        result, locals_ = super().run(), [site.local for site in self.sites]
-        if not self.clock.run_until(lambda: all(each.server.node.role.done for each in locals_)):
-            raise FedmqError("The simulation stalled: a site did not finish.")
-        for local in locals_:
-            local.finish()
-        return result
+        tiers = [*(site.local for site in self.sites), self]
+        self.switch_on()
+        has_ended = self.clock.run_until(lambda: all(tier.server.node.role.done for tier in tiers))
+        for site in self.sites:
+            if site.local.server.node.role.done:
+                site.local.finish()  # a site at which nobody trained fails here, with the cause
+        if not has_ended:
+            raise FedmqError("The simulation stalled: no client is left to take part.")
+        return self.finish()
 
 
 def site_settings(settings: Settings, name: str, clients: int, holdout: float) -> Settings:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support import entries, tiny
 
-from fedmq import FedmqError
 from fedmq.runtime.server_app import open_aggregator
 from fedmq_aggregator.server import clients
 from fedmq_aggregator.server.run import Run
@@ -307,11 +306,3 @@ def test_a_repeated_join_gets_the_fedfa_statistics_again(desk):
         (model,) = d.say("a", Join(2, None, None, augmented=True))
         d.feed(Delivered("a", 10, 0.0))
         assert isinstance(model, Model) and model.features
-
-
-def test_a_short_run_in_which_all_training_fails_ends_with_the_cause(desk):
-    d = desk("a", rounds=1)
-    d.join("a")
-    with pytest.raises(FedmqError, match="a reports 'MemoryError'"):
-        d.say("a", Failure(1, "MemoryError"))
-        d.feed(Tick(), 60)
