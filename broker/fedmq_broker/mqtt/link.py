@@ -153,7 +153,7 @@ class Link:
                     return self.post(certificate_error(self._endpoint, error))
                 self._warn(str(certificate_error(self._endpoint, error)))
             except OSError as error:
-                self._warn(f"Waiting for the broker at {self._endpoint}: {error}.")
+                self._warn(f"Waiting for the broker at {self._endpoint.explain(error)}")
             except LoginError as error:
                 self._refused_since = min(self._refused_since, time.monotonic())
                 if self._is_shut_out(error):
