@@ -12,7 +12,7 @@ from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.messages import Announcement, Message, Model, Receipt, RollCall, Signed
 
 KEY_BYTES = 32
-OVERHEAD = 72
+OVERHEAD = 70
 """The bytes that signing adds to a short message of a round."""
 
 
