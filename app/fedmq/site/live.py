@@ -23,7 +23,7 @@ from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.exchange import exchange
 from fedmq_client.runtime.identity import Trust, host_name, keep_name, with_name
-from fedmq_client.session.schema import SchemaClient
+from fedmq_client.session.schema import SchemaClient, SchemaOutdated
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config import recipe as recipes
 from fedmq_shared.config.loading import resolve, revised
@@ -40,6 +40,7 @@ from fedmq_shared.torch.process import use_threads
 log = logging.getLogger("fedmq")
 
 UPSTREAM_FILE = "upstream.json"
+_ANOTHER_RUN = "The aggregator above has begun another run. Use another --out."
 _INHERITED = (*recipes.READING, *recipes.MODEL, *recipes.PRIVACY, *recipes.FOR_SITES)
 
 
@@ -177,6 +178,8 @@ def _drive(
         def drive_above(driver: LiveDriver) -> None:
             try:
                 driver.run()
+            except SchemaOutdated:
+                below.fail(FedmqError(_ANOTHER_RUN))
             except Exception as error:  # on this thread it would go unseen
                 below.fail(error if isinstance(error, FedmqError) else FedmqError(repr(error)))
 

@@ -5,6 +5,7 @@ The live driver and the simulator both drive a `Node`, so they carry the same by
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fedmq_broker.transport.peers import PeerTable
@@ -34,6 +35,8 @@ from fedmq_shared.protocol.messages import (
     Message,
     Model,
     Nack,
+    RollCall,
+    Status,
     Welcome,
 )
 from fedmq_shared.protocol.signatures import Signer, Verifier
@@ -57,6 +60,7 @@ class Node:
     """Gives a role its transport: encoding, signatures, chunked transfer and rate limits.
 
     An aggregator's `keys` sign all that its role sends, and a client's check all that it gets.
+    A client answers a roll call with `status(call)`, whatever its role is doing.
     """
 
     def __init__(
@@ -67,10 +71,12 @@ class Node:
         *,
         chunk_size: int,
         max_message_size: int,
+        status: Callable[[int], Status] | None = None,
     ) -> None:
         self.role = role
         self.address = address
         self._keys = keys
+        self._status = status
         self.broker_retains = True
         """If false, a client that says Hello is sent the latest announcement directly."""
         # Peers that the role has welcomed. Strangers get little memory, and not for long.
@@ -138,6 +144,9 @@ class Node:
             case Nack() | Ack():
                 if delivered := self._sender.receive(peer, message, now):
                     self._events.append(delivered)
+            case RollCall(call):  # anyone may ask who is there
+                if self._status:
+                    self._publish(peer, self._status(call))
             case _:
                 self._verify(peer, message, len(payload), now)
 

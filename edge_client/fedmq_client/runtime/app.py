@@ -8,27 +8,20 @@ import numpy as np
 
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
-from fedmq_broker.transport.node import Node, Packet
 from fedmq_client.device import DeviceStatus, OwnerLimits, Sensors, warn_of_missing_sensors
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.interfaces import Policy
 from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.runtime.identity import Trust, keep_name, with_name
+from fedmq_client.runtime.node import node_for
 from fedmq_client.runtime.policies import owners_policy
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.client import Client
-from fedmq_client.session.final_model import FinalModelClient
+from fedmq_client.session.device_source import DeviceSource
 from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.roll_call import RollCallResponder
-from fedmq_client.session.schema import SchemaGuard
 from fedmq_client.state_store import StateStore
-from fedmq_shared import __version__
 from fedmq_shared.config.settings import Settings
-from fedmq_shared.protocol import wire
-from fedmq_shared.protocol.events import StateMachine
-from fedmq_shared.protocol.messages import Status
 from fedmq_shared.protocol.signatures import Verifier
-from fedmq_shared.protocol.topics import Address, Topics
 from fedmq_shared.storage import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
 from fedmq_shared.user_state import state_folder
@@ -67,27 +60,10 @@ class ClientApp:
             equipment.open_accountant,
             seeds_noise=privacy_store is None,
         )
-        self.client = client = Client(
-            equipment.learner, controller, privacy, store, training, instance
-        )
-        topics = Topics(settings.federation)
-        self.will = Packet(topics.up(name), wire.encode(client.last_will))
-        role: StateMachine = FinalModelClient(
-            client, equipment.keep, is_wanted=settings.wants_final_model
-        )
-        if schema_run is not None:
-            role = SchemaGuard(role, schema_run)
-
-        def status(call: int) -> Status:
-            return Status(call, __version__, equipment.engine, trainer.examples, client.activity)
-
-        self.node = Node(
-            RollCallResponder(role, status),
-            Address(topics, name),
-            verifier,
-            chunk_size=settings.chunk_size,
-            max_message_size=2 * trainer.layout.max_message_size,  # a Final may hold two models
-        )
+        keep = equipment.keep if settings.wants_final_model else None
+        source = DeviceSource(equipment.learner, privacy, store, training, keep)
+        self.client = Client(source, controller, store, instance, store.run_id(), schema_run)
+        self.node, self.will = node_for(self.client, settings, verifier, equipment.engine)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from fedmq_client.runtime.final_model import FinalModelKeeper
 from fedmq_client.runtime.own_data import Examples, OwnData, open_data
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.graphs import GraphClient
-from fedmq_client.session.roll_call import RollCallResponder, StandBy
-from fedmq_client.session.schema import SchemaClient, SchemaGuard, SchemaOutdated
+from fedmq_client.session.schema import SchemaClient, SchemaOutdated
+from fedmq_client.session.stand_by import StandBy
 from fedmq_client.state_store import StateStore
 from fedmq_shared import __version__
 from fedmq_shared.config.loading import revised
@@ -111,7 +111,7 @@ class _Device:
             trainer: TorchTrainer | OnnxTrainer = self._named_trainer(settings, schema, data)
         else:
             fetching = GraphClient(run or b"")
-            self._exchange(SchemaGuard(fetching, run or b""), "fetching the model")
+            self._exchange(fetching, "fetching the model")
             trainer = OnnxTrainer(fetching.bundle, data, threads=settings.threads)
         keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, schema))
         profile, holdout = profile_of(settings), settings.holdout
@@ -128,6 +128,4 @@ class _Device:
             return Status(call, __version__, engine, self._data.count, state)
 
         name = profile_of(self._settings).name
-        exchange(
-            RollCallResponder(role, status), name, self._verifier, self._settings, 2 * MAX_BYTES
-        )
+        exchange(role, name, self._verifier, self._settings, 2 * MAX_BYTES, status)

@@ -1,4 +1,4 @@
-"""The client's state machine.
+"""The client's state machine. `states` has its table of moves.
 
 It has at most one round in hand: join, fetch, train, send, and wait for the receipt. Whenever it
 may have missed something it says Hello, and the Welcome tells it what to repeat.
@@ -12,9 +12,10 @@ import numpy as np
 from fedmq_client.interfaces import OutOfMemory
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.session.joined_round import JoinedRound
-from fedmq_client.session.learner import Learner
-from fedmq_client.session.local_update import EncodedUpdate, LocalUpdater
-from fedmq_client.session.privacy import PrivacyAccount
+from fedmq_client.session.local_model import LocalModel
+from fedmq_client.session.schema import check_run
+from fedmq_client.session.source import Assignment, UpdateSource
+from fedmq_client.session.states import MOVES, Job, State, Trigger
 from fedmq_client.state_store import StateStore, StoredReceipt
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.protocol.events import (
@@ -26,17 +27,19 @@ from fedmq_shared.protocol.events import (
     Finished,
     Malformed,
     Meter,
+    Posted,
     Received,
     Send,
+    Work,
 )
 from fedmq_shared.protocol.messages import (
-    DP_SGD,
     PATCH,
     Announcement,
     Bye,
+    Collect,
     Declined,
-    EvalResult,
     Failure,
+    Final,
     Hello,
     Join,
     Message,
@@ -44,117 +47,115 @@ from fedmq_shared.protocol.messages import (
     Model,
     Receipt,
     Skip,
-    Update,
     Welcome,
 )
+from fedmq_shared.protocol.states import States
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.tensors.layout import Layout
+from fedmq_shared.tensors.packing import unpack_tensors
 
 log = logging.getLogger("fedmq.client")
 
-CAPABILITIES = (PATCH,)
 FIRST_TIMEOUT, MAX_TIMEOUT = 8.0, 60.0
 MEMORY_RETRY_ROUNDS = 20
 _CAUSES = {"privacy": "the privacy budget is spent", "memory": "a step does not fit its memory"}
 
 
 class Client:
-    """Turns the aggregator's messages and the passing of time into joins, skips and updates."""
+    """Turns the aggregator's messages and the passing of time into joins, skips and updates.
+
+    It leaves when it hears that `last_run`, or a run that has welcomed it since, has finished. With
+    `only_run`, the run that its schema or model came from, any other raises `SchemaOutdated`.
+    """
 
     def __init__(
         self,
-        learner: Learner,
+        source: UpdateSource,
         controller: ParticipationController,
-        privacy: PrivacyAccount,
         store: StateStore,
-        rng: np.random.Generator,
         instance: int,
+        last_run: bytes,
+        only_run: bytes | None = None,
     ) -> None:
         self.meter = Meter()
         self.done = False
         self.wake_at = math.inf
         self.controller = controller
         self.last_will = Bye(instance)
-        self.learner = learner
-        self.privacy = privacy
-        self._trainer = learner.trainer
+        self.source = source
         self._store = store
-        self._rng = rng
-        self._run = store.run_id()
-        self.updater: LocalUpdater | None = None
+        self._only_run = only_run
+        self._state = States(State.IDLE, MOVES)
+        self._actions: list[Action] = []
+        # The run.
+        self._run = last_run
         self._announcement: Announcement | None = None
+        self._welcome: Welcome | None = None
+        self._model: LocalModel | None = None
+        self._hello_timeout = FIRST_TIMEOUT
+        self._is_hello_unanswered = False
+        self._has_asked_for_final = False
+        # Its rounds.
         self._joined: JoinedRound | None = None
         self._last_choice: Join | Skip | None = None
         self._decided_up_to = 0  # the last round that it chose in, or knows to be closed
-        self._training: JoinedRound | None = None  # outlives a round that is called off
-        self._is_scoring = False
         self._lacks_memory_until = 0  # a round
-        self._awaits_welcome = False
-        self._timeout = FIRST_TIMEOUT
         self._upload_speed: float | None = None
         self._bytes_last_join = 0
         self._last_receipt = b""
-        self._actions: list[Action] = []
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
             case Connected():
-                self._timeout = FIRST_TIMEOUT
-                self._greet(now)
+                self._greet(now, FIRST_TIMEOUT)
             case Received(_, message, size):
                 self._receive(message, size, now)
-            case Finished(result) if self._is_scoring:
-                self._is_scoring = False
-                if isinstance(result, EvalResult):
-                    self._send(result)
-            case Finished():
+            case Posted(value):
+                self._on_posted(value, now)
+            case Finished(job=Job.TRAIN):
                 self._on_trained(event)
-            case Delivered(_, size, seconds) if self._joined and self._joined.update:
-                self._joined.delivered = True
+            case Finished(result, job=Job.SCORE):
+                self._state.move(Trigger.WORK_ENDED)
+                if not isinstance(result, Exception):
+                    self._send(result)
+            case Finished(result, job=Job.FINISH):
+                self._send(result)
+            case Delivered(_, size, seconds) if self._state.allows(Trigger.DELIVERED):
+                self._state.move(Trigger.DELIVERED)
                 self._upload_speed = size / max(seconds, 1e-6)
             case Malformed(_, reason):
                 log.warning("Ignored a message from the aggregator: %s.", reason)
         if now >= self.wake_at:
             self._on_timeout(now)
-        self._choose(now)
+        if self._state.current is State.IDLE:
+            self._choose(now)
         actions, self._actions = self._actions, []
         return actions
 
     @property
     def activity(self) -> str:
         """What it is doing, in a word or two."""
-        if not self._is_welcomed() or not (self._joined or self._last_choice):
+        if not self._is_welcomed() or self._last_choice is None:
             return "waiting for a run"
         if self._joined:
             doing = "reported on" if self._joined.update else "training in"
             return f"{doing} round {self._joined.round}"
-        if isinstance(choice := self._last_choice, Skip):
-            return f"skipped round {choice.round} ({choice.reason})"
+        if isinstance(self._last_choice, Skip):
+            return f"skipped round {self._last_choice.round} ({self._last_choice.reason})"
         return "between rounds"
-
-    @property
-    def joined(self) -> JoinedRound | None:
-        return self._joined
-
-    def resume(self, announcement: Announcement, version: int, now: float) -> None:
-        """Take up a round that an earlier process joined. Its `Finished` must follow."""
-        self._last_choice = join = Join(announcement.round, None)
-        self._joined = self._training = JoinedRound(announcement, join, now, version)
-        self._decided_up_to = announcement.round
 
     def interrupt(self) -> None:
         """Make any training return early."""
-        if self.updater and self._training:
-            self.updater.cancelled.set()
+        if self._model and self._state.current in (State.TRAINING, State.ABANDONING):
+            self._model.cancelled.set()
 
     def save(self) -> None:
         """Save the client's state at a clean stop, once no work is running."""
         self.controller.save()
-        if self.updater and not self.done:
-            self.updater.save()
+        if self._model and not self.done:
+            self._model.save()
 
     def _receive(self, message: Message, size: int, now: float) -> None:
-        joined = self._joined
         match message:
             case Announcement():
                 self._on_announcement(message, now)
@@ -162,234 +163,265 @@ class Client:
                 self._on_welcome(message, now)
             case Mismatch():
                 self._on_mismatch(message)
-            case Model() if joined and message.round == joined.round:
-                self._on_model(joined, message, size, now)
-            case Model() if isinstance(skip := self._last_choice, Skip) and skip.evaluates:
-                if message.round == skip.round:
-                    self._on_model_to_score(message, skip)
-            case Receipt() if joined and message.round == joined.round:
-                self._on_receipt(joined, message)
-            case Declined() if joined and message.round == joined.round:
-                self._leave_round()
-            case Receipt():  # for an update that an earlier process sent
-                self._keep(message, message.pay)
+            case Model() if self._state.current is State.FETCHING:
+                self._on_model(message, size, now)
+            case Model() if self._state.current is State.IDLE:
+                self._on_model_to_score(message)
+            case Receipt():
+                self._on_receipt(message)
             case Declined(0, reason) if reason:
                 log.warning("The run cannot take this client yet: %s.", reason)
-                self._timeout = MAX_TIMEOUT
+                self._hello_timeout = MAX_TIMEOUT
+            case Declined(round_):
+                self.source.settle(round_, None)
+                if self._joined and self._joined.round == round_:
+                    self._leave_round()
+            case Final() if self._welcome:
+                self.interrupt()
+                self._start(self.source.finish(message))
 
-    def _greet(self, now: float) -> None:
-        working_on = self._joined.round if self._joined else 0
-        layout, examples = self._trainer.layout.digest, self._trainer.examples
-        instance, can = (
+    # Finding the run.
+
+    def _greet(self, now: float, timeout: float) -> None:
+        source = self.source
+        hello = Hello(
             self.last_will.instance,
-            CAPABILITIES + (DP_SGD,) * self.privacy.is_available,
+            source.layout.digest,
+            source.examples,
+            self._run,
+            self._joined.round if self._joined else 0,
+            (PATCH, *source.capabilities),
+            source.spent_epsilon,
         )
-        self._send(
-            Hello(instance, layout, examples, self._run, working_on, can, self.privacy.spent)
-        )
-        self._awaits_welcome = True
-        self.wake_at = now + self._timeout
+        self._send(hello)
+        self._is_hello_unanswered = True
+        self._hello_timeout, self.wake_at = timeout, now + timeout
 
     def _on_timeout(self, now: float) -> None:
-        if self._awaits_welcome and self._timeout == FIRST_TIMEOUT:
+        if self._is_hello_unanswered and self._hello_timeout == FIRST_TIMEOUT:
             log.warning(
                 "Waiting for the aggregator. If it is running, check that both sides use the "
                 "same --federation, and that the broker's ACL lets this name use its topics."
             )
-        self._timeout = min(2 * self._timeout, MAX_TIMEOUT)
-        self._greet(now)
+        self._greet(now, min(2 * self._hello_timeout, MAX_TIMEOUT))
 
-    def _on_announcement(self, announcement: Announcement, now: float) -> None:
+    def _on_announcement(self, news: Announcement, now: float) -> None:
+        check_run(news.run, self._only_run)
         last = self._announcement
-        is_new_epoch = last is None or (last.run, last.epoch) != (
-            announcement.run,
-            announcement.epoch,
-        )
-        if last and not is_new_epoch and announcement.round < last.round:
+        if last and last.run == news.run and (news.epoch, news.round) < (last.epoch, last.round):
             return
-        self._announcement = announcement
-        if announcement.phase == "finished":
-            # A retained notice of a run that we had no part in is not for us.
-            if announcement.run == self._run:
-                log.info("The run has finished.")
-                self._store.save("run", {})
-                self.done = True
+        self._announcement = news
+        if news.run == self._run:
+            self.source.hear(news)
+        if news.phase == "finished":
+            self._on_run_finished(news)
         elif not self._is_welcomed():
-            if is_new_epoch or not self._awaits_welcome:
-                self._timeout = FIRST_TIMEOUT
-                self._greet(now)
-        elif self._joined and self._joined.delivered:
-            self.wake_at = min(self.wake_at, now + self._timeout)  # its receipt is overdue
-        elif isinstance(self._last_choice, Skip) and self._last_choice.round == announcement.round:
+            is_new_epoch = last is None or (last.run, last.epoch) != (news.run, news.epoch)
+            if is_new_epoch or not self._is_hello_unanswered:
+                self._greet(now, FIRST_TIMEOUT)
+        elif self._state.current is State.AWAITING_RECEIPT:  # which is then overdue
+            self.wake_at = min(self.wake_at, now + self._hello_timeout)
+        elif isinstance(self._last_choice, Skip) and self._last_choice.round == news.round:
             self._send(self._last_choice)
+
+    def _on_run_finished(self, notice: Announcement) -> None:
+        if notice.run == self._run:  # or else it is retained from a run that we had no part in
+            log.info("The run has finished.")
+            self._store.save("run", {})
+            self.done = True
 
     def _is_welcomed(self) -> bool:
         """Whether the aggregator that made the latest announcement has welcomed us."""
-        if not (self._announcement and self.updater):
-            return False
-        welcome = self.updater.welcome
-        return (welcome.run, welcome.epoch) == (self._announcement.run, self._announcement.epoch)
+        news, welcome = self._announcement, self._welcome
+        return bool(news and welcome and (welcome.run, welcome.epoch) == (news.run, news.epoch))
 
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
-        self._awaits_welcome, self.wake_at = False, math.inf
-        if self.updater is None or self.updater.welcome.run != welcome.run:
-            self.updater = self._enter_run(welcome)
-        self.updater.welcome = welcome
+        check_run(welcome.run, self._only_run)
+        self._is_hello_unanswered, self.wake_at = False, math.inf
+        last, self._welcome = self._welcome, welcome
+        if last is None or last.run != welcome.run:
+            self._enter_run(welcome, now)
         self.controller.follow(welcome.policy)
-        joined = self._joined
-        if joined is None:
-            self._timeout = FIRST_TIMEOUT
+        self._has_asked_for_final = False
+        self._ask_for_final_model()
+        if self._joined is None:
+            self._hello_timeout = FIRST_TIMEOUT
             if isinstance(self._last_choice, Skip):
                 self._send(self._last_choice)
-        elif joined.version is None:
-            self._ask_for_model(joined, now)
-        elif joined.update and joined.delivered and welcome.holding != joined.round:
-            self._upload(joined, joined.update)
+        elif self._state.current is State.FETCHING:
+            self._ask_for_model(self._joined, now)
+        elif self._state.allows(Trigger.UPDATE_LOST) and welcome.holding != self._joined.round:
+            self._state.move(Trigger.UPDATE_LOST)
+            self._upload(self._joined)
 
-    def _enter_run(self, welcome: Welcome) -> LocalUpdater:
+    def _enter_run(self, welcome: Welcome, now: float) -> None:
+        source = self.source
         self.interrupt()
         self._leave_round()
         self._last_choice, self._decided_up_to, self._lacks_memory_until = None, 0, 0
         self._run = welcome.run
         self._store.save("run", {"id": np.frombuffer(welcome.run, np.uint8)})
-        self.privacy.enter(welcome)
-        if self.privacy.budget:
+        self._model = LocalModel(source.layout, welcome, self._store, source.initial_weights)
+        unsent = source.enter(welcome, self._model)
+        if source.is_private:
             self.controller.hide_classes()
-        else:
-            self.learner.hold_out(welcome.holdout)
-        rng = self._rng.spawn(1)[0]
-        updater = LocalUpdater(self.learner, self.privacy, self._store, welcome, rng)
-        log.info("Joined the federation with %d examples.", self._trainer.class_counts.sum())
-        return updater
+        log.info("Joined the federation with %d examples.", source.examples)
+        if self._announcement and self._announcement.run == welcome.run:
+            source.hear(self._announcement)
+        if unsent:
+            announcement, version, work = unsent
+            self._state.move(Trigger.RESUMED)
+            self._last_choice = join = Join(announcement.round, None)
+            self._joined = JoinedRound(announcement, join, now, version)
+            self._decided_up_to = announcement.round
+            self._start(work)
 
     def _on_mismatch(self, mismatch: Mismatch) -> None:
         try:
             theirs = Layout.unpack(mismatch.layout)
         except PeerError:
             return
-        if difference := self._trainer.layout.difference(theirs, "here", "at the aggregator"):
+        if difference := self.source.layout.difference(theirs, "here", "at the aggregator"):
             raise InputError(
                 f"This client's model is not the federation's: {difference}. "
                 "Give both sides the same model and the same kind of data."
             )
 
+    def _ask_for_final_model(self) -> None:
+        if self.source.wants_final_model and not self._has_asked_for_final:
+            self._has_asked_for_final = True
+            self._send(Collect(self._run))
+
+    # One round, in the order of its steps.
+
     def _choose(self, now: float) -> None:
-        announcement, updater = self._announcement, self.updater
-        is_busy = self._joined or self._training or self._is_scoring
-        if is_busy or not (announcement and updater and self._is_welcomed()):
+        news = self._announcement
+        if not (news and self._is_welcomed()):
             return
-        if announcement.phase != "open" or announcement.round <= self._decided_up_to:
+        if news.phase != "open" or news.round <= self._decided_up_to:
             return
-        self._decided_up_to = announcement.round
-        self._last_choice = choice = self._choice_in(announcement, updater)
+        self._decided_up_to = news.round
+        self._last_choice = choice = self._choice_in(news)
         if isinstance(choice, Join):
-            self._joined = JoinedRound(announcement, choice, now)
-            self.wake_at = now + self._timeout
+            self._state.move(Trigger.JOINED)
+            self._joined = JoinedRound(news, choice, now)
+            self.wake_at = now + self._hello_timeout
         else:
-            log.info(
-                "Round %d: skipped (%s).",
-                announcement.round,
-                _CAUSES.get(choice.reason, choice.reason),
-            )
+            cause = _CAUSES.get(choice.reason, choice.reason)
+            log.info("Round %d: skipped (%s).", news.round, cause)
         self._send(choice)
 
-    def _choice_in(self, announcement: Announcement, updater: LocalUpdater) -> Join | Skip:
-        round_, have = announcement.round, updater.replica.version
-        if round_ < self._lacks_memory_until:
-            return Skip(round_, "memory")
-        if not (privacy_left := updater.privacy_left(announcement)):
-            return Skip(round_, "privacy")
-        if announcement.fedfa_advantage is not None and not updater.can_augment:
-            announcement = announcement._replace(fedfa_advantage=None)
-        expected = self._bytes_last_join or updater.estimated_bytes(announcement)
+    def _choice_in(self, news: Announcement) -> Join | Skip:
+        assert self._model and self._welcome
+        if news.round < self._lacks_memory_until:
+            return Skip(news.round, "memory")
+        prospects = self.source.prospects(news, self._rounds_left(news))
+        if not prospects.privacy_left:
+            return Skip(news.round, "privacy")
+        if not prospects.can_augment:
+            news = news._replace(fedfa_advantage=None)
+        have = self._model.replica.version
+        expected = self._bytes_last_join or self._model.estimated_bytes(news)
         choice = self.controller.choose(
-            announcement, have, self.meter.total, expected, privacy_left
+            news, have, self.meter.total, expected, prospects.privacy_left
         )
         if isinstance(choice, Join):
-            is_required = updater.welcome.config.augment != "none" and updater.can_augment
+            is_required = self._welcome.config.augment != "none" and prospects.can_augment
             return choice._replace(augmented=choice.augmented or is_required)
-        if announcement.evaluate and updater.reports_scores and choice.reason == "policy":
+        if news.evaluate and prospects.can_score and choice.reason == "policy":
             return choice._replace(evaluates=True, have=have)
         return choice
 
+    def _rounds_left(self, news: Announcement) -> int:
+        assert self._welcome
+        return max(1, self._welcome.rounds - news.round + 1)
+
     def _ask_for_model(self, joined: JoinedRound, now: float) -> None:
-        assert self.updater
-        self._send(joined.join._replace(have=self.updater.replica.version))
-        self.wake_at = now + self._timeout
+        assert self._model
+        self._send(joined.join._replace(have=self._model.replica.version))
+        self.wake_at = now + self._hello_timeout
 
-    def _on_model_to_score(self, model: Model, skip: Skip) -> None:
-        assert self.updater
-        self._last_choice = skip._replace(evaluates=False, have=None)
-        try:
-            self._actions.append(self.updater.scoring_job(model))
-            self._is_scoring = True
-        except PeerError as error:
-            log.warning("Could not score the model: %s.", error)
-
-    def _on_model(self, joined: JoinedRound, model: Model, size: int, now: float) -> None:
-        if joined.version is not None or self.updater is None:
+    def _on_model(self, model: Model, size: int, now: float) -> None:
+        joined = self._joined
+        assert joined and self._model
+        if model.round != joined.round:
             return
         try:
-            work = self.updater.job(model, joined.announcement, augmented=joined.join.augmented)
+            weights, features = self._model.replica.advance(model), unpack_tensors(model.features)
         except PeerError as error:
             log.warning("Fetching the model afresh: %s.", error)
             if model.form == "catch-up":
                 self._ask_for_model(joined, now)
             return
-        self._actions.append(work)
+        news = joined.announcement
+        assignment = Assignment(news, model.version, weights, joined.join.augmented, features)
+        self._state.move(Trigger.GOT_MODEL)
+        self._start(self.source.train(assignment, self._rounds_left(news)))
         joined.version, joined.bytes_down = model.version, size
         joined.fetch_seconds = now - joined.joined_at
-        self._training = joined
         self._clear_timeout()
 
-    def _on_trained(self, work: Finished) -> None:
-        joined, self._training = self._training, None
-        if joined is None or joined is not self._joined:
+    def _on_model_to_score(self, model: Model) -> None:
+        skip = self._last_choice
+        if not (isinstance(skip, Skip) and skip.evaluates and skip.round == model.round):
             return
-        if not isinstance(encoded := work.result, EncodedUpdate):
-            self._on_failure(joined, encoded)
+        assert self._model
+        self._last_choice = skip._replace(evaluates=False, have=None)
+        try:
+            weights = self._model.replica.advance(model)
+        except PeerError as error:
+            log.warning("Could not score the model: %s.", error)
             return
-        assert joined.version is not None
-        if encoded.evaluation:
-            self._send(encoded.evaluation)
-        telemetry = joined.telemetry(work, self._upload_speed, self.controller.sensors())
-        if self.privacy.budget:
-            telemetry = telemetry._replace(epsilon=self.privacy.spent)
-        joined.update = Update(
-            self._run,
-            joined.round,
-            joined.version,
-            self._trainer.examples,
-            telemetry,
-            encoded.form,
-            encoded.delta,
-            encoded.buffers,
-            encoded.features,
-            joined.join.augmented,
-        )
-        self._bytes_last_join = joined.bytes_down + encoded.size
-        self.controller.link_speed = self._bytes_last_join / max(telemetry.transfer_seconds, 1e-6)
-        self._upload(joined, joined.update)
+        self._state.move(Trigger.GOT_MODEL)
+        self._start(Work(lambda: self.source.score(weights, model.round), 0, Job.SCORE))
 
-    def _on_failure(self, joined: JoinedRound, error: object) -> None:
+    def _on_posted(self, value: object, now: float) -> None:
+        if joined := self._joined:
+            joined.waited_seconds = now - joined.joined_at - joined.fetch_seconds
+        self._start(self.source.take(value))
+
+    def _on_trained(self, work: Finished) -> None:
+        self._state.move(Trigger.WORK_ENDED)
+        joined = self._joined
+        if joined is None:  # its round was called off
+            return
+        if isinstance(work.result, Exception):
+            self._on_failure(joined, work.result)
+            return
+        if work.result.evaluation:
+            self._send(work.result.evaluation)
+        self._ask_for_final_model()
+        joined.update = joined.report(
+            self._run, work, self._upload_speed, self.controller.sensors()
+        )
+        costs = joined.update.telemetry
+        self._bytes_last_join = costs.bytes_down + costs.bytes_up
+        self.controller.link_speed = self._bytes_last_join / max(costs.transfer_seconds, 1e-6)
+        self._upload(joined)
+
+    def _on_failure(self, joined: JoinedRound, error: Exception) -> None:
         cause = type(error).__name__
         log.error("Round %d: training failed with %s: %s", joined.round, cause, error)
         if isinstance(error, OutOfMemory):
             self._lacks_memory_until = joined.round + MEMORY_RETRY_ROUNDS
         # An error's text may quote the data, and under privacy even its type may tell of it.
-        self._send(Failure(joined.round, "an error" if self.privacy.budget else cause[:500]))
+        self._send(Failure(joined.round, "an error" if self.source.is_private else cause[:500]))
         self._leave_round()
 
-    def _upload(self, joined: JoinedRound, update: Update) -> None:
-        assert self.updater
-        joined.delivered = False
-        self._actions.append(Send(AGGREGATOR, update, self.updater.welcome.metered))
+    def _upload(self, joined: JoinedRound) -> None:
+        assert self._welcome and joined.update
+        self._actions.append(Send(AGGREGATOR, joined.update, self._welcome.metered))
 
-    def _on_receipt(self, joined: JoinedRound, receipt: Receipt) -> None:
+    def _on_receipt(self, receipt: Receipt) -> None:
+        joined = self._joined
+        self.source.settle(receipt.round, receipt)
+        if joined is None or joined.round != receipt.round:  # an earlier process sent that update
+            self._keep(receipt, receipt.pay)
+            return
         outcome = joined.outcome(receipt)
         self._keep(receipt, outcome.pay)
-        if joined.update and self.updater:
-            self.updater.error_feedback.settle(receipt.verdict)
+        if joined.update and self._model:
+            self._model.error_feedback.settle(receipt.verdict)
             if receipt.verdict != "expired":
                 self.controller.learn(outcome)
         self._decided_up_to = max(self._decided_up_to, receipt.closed)
@@ -407,13 +439,19 @@ class Client:
             )
 
     def _leave_round(self) -> None:
+        if self._joined:
+            self._state.move(Trigger.RELEASED)
         self._joined = None
         self._actions.append(Abandon(AGGREGATOR))
         self._clear_timeout()
 
     def _clear_timeout(self) -> None:
-        if not self._awaits_welcome:
-            self._timeout, self.wake_at = FIRST_TIMEOUT, math.inf
+        if not self._is_hello_unanswered:
+            self._hello_timeout, self.wake_at = FIRST_TIMEOUT, math.inf
+
+    def _start(self, work: Work | None) -> None:
+        if work:
+            self._actions.append(work)
 
     def _send(self, message: Message) -> None:
         self._actions.append(Send(AGGREGATOR, message))

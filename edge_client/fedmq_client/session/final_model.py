@@ -1,19 +1,16 @@
-"""The end of a run on a device: it fetches the final model, makes it its own, and scores it."""
+"""The end of a run on a device: it makes the final model its own, keeps it and scores it."""
 
 import logging
 from collections.abc import Callable
 
 import numpy as np
 
-from fedmq_client.session.client import Client
-from fedmq_client.session.local_update import LocalUpdater
-from fedmq_client.session.personal import trained_alone
+from fedmq_client.session.learner import Learner
+from fedmq_client.session.personal import LocalLayers, trained_alone
 from fedmq_shared import anomaly
 from fedmq_shared.dataset import Unlabelled
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.events import Action, Event, Finished, Middleware, Received, Send, Work
-from fedmq_shared.protocol.messages import Announcement, Collect, EvalResult, Final, Welcome
-from fedmq_shared.protocol.topics import AGGREGATOR
+from fedmq_shared.protocol.messages import Announcement, EvalResult, Final, Welcome
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import unpack_tensors
 
@@ -23,44 +20,36 @@ Keep = Callable[[Weights, float | None], None]
 """Takes the device's model, and for an anomaly detector the threshold that its own data gives."""
 
 
-class FinalModelClient(Middleware):
-    """Asks for the final model if the owner wants it or the run needs it scored.
+class FinalModel:
+    """What a device does with the final model of one run."""
 
-    Under a privacy budget, no score leaves the device.
-    """
-
-    def __init__(self, client: Client, keep: Keep, *, is_wanted: bool) -> None:
-        super().__init__(client)
-        self._client = client
+    def __init__(
+        self, learner: Learner, welcome: Welcome, layers: LocalLayers, keep: Keep | None
+    ) -> None:
+        self._learner = learner
+        self._welcome = welcome
+        self._layers = layers
         self._keep = keep
-        self._is_wanted = is_wanted
         self._first_rate = 0.0
         self._last: Announcement | None = None
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        match event:
-            case Received(_, Welcome() as welcome):
-                actions = self.inner.handle(event, now)
-                return [Send(AGGREGATOR, Collect(welcome.run))] * self._wants(welcome) + actions
-            case Received(_, Announcement(phase="open") as announcement):
-                self._last = announcement
-                self._first_rate = max(self._first_rate, announcement.learning_rate)
-            case Received(_, Final() as final) if updater := self._client.updater:
-                self._client.interrupt()
-                return [Work(lambda: self._answer(final, updater), 0)]
-            case Finished(EvalResult(round=0) as result):
-                return [Send(AGGREGATOR, result)]
-        return self.inner.handle(event, now)
-
-    def _wants(self, welcome: Welcome) -> bool:
-        learner, config = self._client.learner, welcome.config
+    @property
+    def is_needed(self) -> bool:
+        """Whether the owner wants it, or the run needs it scored."""
+        learner, config = self._learner, self._welcome.config
         reports = learner.held_out or isinstance(learner.training, Unlabelled)
-        return bool(self._is_wanted or reports or config.local_layers or config.fine_tune)
+        return bool(self._keep or reports or config.local_layers or config.fine_tune)
 
-    def _answer(self, final: Final, updater: LocalUpdater) -> EvalResult:
+    def observe(self, announcement: Announcement) -> None:
+        """Note a round's learning rate, for training on alike."""
+        self._last = announcement
+        self._first_rate = max(self._first_rate, announcement.learning_rate)
+
+    def take(self, final: Final, *, may_report: bool) -> EvalResult:
+        """Returns the answer for the aggregator, which is empty unless it `may_report`."""
         try:
-            with self._client.learner.in_use:
-                result = self._finish(final, updater)
+            with self._learner.in_use:
+                result = self._finish(final)
         except PeerError as error:
             log.warning("Ignored the final model: %s.", error)
         except Exception as error:  # the user's model or the disk; the run must end all the same
@@ -69,22 +58,22 @@ class FinalModelClient(Middleware):
             if result.accuracy is not None:
                 text = "The final model scores %.3f on %d examples here."
                 log.info(text, result.accuracy, result.examples)
-            if self._client.privacy.budget is None:
+            if may_report:
                 return result
         return EvalResult(None, 0)
 
-    def _finish(self, final: Final, updater: LocalUpdater) -> EvalResult:
-        learner, config = self._client.learner, updater.welcome.config
-        trainer, rng = learner.trainer, np.random.default_rng(updater.welcome.seed)
+    def _finish(self, final: Final) -> EvalResult:
+        learner, config = self._learner, self._welcome.config
+        trainer, rng = learner.trainer, np.random.default_rng(self._welcome.seed)
         weights = trainer.layout.weights_from(unpack_tensors(final.weights))
-        result, own = learner.score(weights), updater.local_layers.applied_to(weights)
+        result, own = learner.score(weights), self._layers.applied_to(weights)
         if isinstance(data := learner.training, Unlabelled):
             scores = anomaly.anomaly_scores(trainer.outputs(weights, data), data)
             result = result._replace(anomaly_scores=anomaly.histogram(scores))
         if config.fine_tune and self._last:
             tuning = config._replace(epochs=config.fine_tune, max_steps=None)
             own = trained_alone(trainer, own, tuning, [self._last.learning_rate], rng)
-        if self._is_wanted:
+        if self._keep:
             self._keep(own, anomaly.threshold([result.anomaly_scores]))
         if final.origin and self._last and learner.held_out:
             origin = trainer.layout.weights_from(unpack_tensors(final.origin))

@@ -2,9 +2,10 @@
 
 import math
 
+from fedmq_client.session.schema import check_run
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.events import Action, Connected, Event, Meter, Received, Send
-from fedmq_shared.protocol.messages import AskGraphs, Graphs
+from fedmq_shared.protocol.messages import Announcement, AskGraphs, Graphs
 from fedmq_shared.protocol.topics import AGGREGATOR
 
 TIMEOUT = 60.0  # an export takes a while, and asking again would restart the transfer
@@ -22,6 +23,8 @@ class GraphClient:
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
+            case Received(_, Announcement(run) | Graphs(run)) if run != self._run:
+                check_run(run, self._run)
             case Received(_, Graphs(reason=reason)) if reason:
                 raise InputError(
                     f"The aggregator cannot send its model: {reason}. "

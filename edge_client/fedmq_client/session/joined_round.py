@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedmq_client.device import DeviceStatus
 from fedmq_client.policy.interfaces import Outcome
-from fedmq_client.session.local_update import EncodedUpdate
+from fedmq_client.session.source import LocalUpdate
 from fedmq_shared import payoff
 from fedmq_shared.protocol.events import Finished
 from fedmq_shared.protocol.messages import Announcement, Join, Receipt, Telemetry, Update
@@ -20,29 +20,45 @@ class JoinedRound:
     version: int | None = None  # known once the model is here
     bytes_down: int = 0
     fetch_seconds: float = 0.0
+    waited_seconds: float = 0.0  # for others to do its work, as a site does
     update: Update | None = None
-    delivered: bool = False
 
     @property
     def round(self) -> int:
         return self.announcement.round
 
-    def telemetry(
-        self, work: Finished, upload_speed: float | None, status: DeviceStatus
-    ) -> Telemetry:
-        encoded: EncodedUpdate = work.result
+    def report(
+        self, run: bytes, work: Finished, upload_speed: float | None, status: DeviceStatus
+    ) -> Update:
+        """The `Update` message for the finished training."""
+        assert self.version is not None
+        made: LocalUpdate = work.result
+        encoded = made.encoded
         # An upload cannot carry its own duration, so the last one's speed stands in.
         upload_seconds = encoded.size / upload_speed if upload_speed else self.fetch_seconds
-        return Telemetry(
+        seconds = self.waited_seconds + work.seconds
+        telemetry = Telemetry(
             self.bytes_down,
             encoded.size,
             self.fetch_seconds + upload_seconds,
-            work.seconds,
-            work.cpu_share,
+            seconds,
+            work.cpu_share * (work.seconds / seconds) if seconds else 0.0,
             status.memory_mib,
             status.battery,
             status.temperature,
             encoded.energy_sent,
+            made.epsilon,
+        )
+        bodies = encoded.form, encoded.delta, encoded.buffers, encoded.features
+        return Update(
+            run,
+            self.round,
+            self.version,
+            made.examples,
+            telemetry,
+            *bodies,
+            self.join.augmented,
+            made.devices,
         )
 
     def outcome(self, receipt: Receipt) -> Outcome:

@@ -1,7 +1,4 @@
-"""Schema negotiation on a client: describe its data, and learn the schema of the run.
-
-`SchemaClient` runs before the model exists, and `SchemaGuard` for the rest of the run.
-"""
+"""Schema negotiation on a client: describe its data, and learn the schema of the run."""
 
 import logging
 import math
@@ -15,12 +12,10 @@ from fedmq_shared.protocol.events import (
     Connected,
     Event,
     Meter,
-    Middleware,
     Received,
     Send,
-    StateMachine,
 )
-from fedmq_shared.protocol.messages import Agreed, Announcement, Described, Message, Welcome
+from fedmq_shared.protocol.messages import Agreed, Announcement, Described, Message
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
 
@@ -48,9 +43,9 @@ class SchemaClient:
         self.schema: Schema | None = None
         """None if the aggregator has none, or if `last_run` has finished."""
         self.run = b""
-        """The run that `schema` belongs to. An aggregator announces it before it answers."""
+        """The run that `recipe` belongs to; empty while the aggregator collects schemas."""
         self.has_finished = False
-        self._epoch: int | None = None
+        self._announced: tuple[bytes, int] | None = None
         self._describe = describe
         self._last_run = last_run
         self._warned = False
@@ -74,38 +69,26 @@ class SchemaClient:
     def _receive(self, message: Message) -> bool:
         """Take a message in, and return whether to ask anew."""
         match message:
-            case Agreed(payload) if self.recipe is not None:
+            case Agreed(payload) if self.run:
                 self.schema, self.done = Schema.unpack(payload) if payload else None, True
+            case Agreed():  # its recipe is from before the run began
+                self.recipe = None
+                return True
             case messages.Recipe(run, settings, schema):
-                self.recipe = unpack_recipe(settings)
+                self.recipe, self.run = unpack_recipe(settings), run
                 if self._describe is None:
-                    self.schema = Schema.unpack(schema) if schema else None
-                    self.run, self.done = run, True
+                    self.schema, self.done = Schema.unpack(schema) if schema else None, True
                 return True
             case Announcement() as news if news.phase == "finished":
                 # If its run ended while it was away, the client has only to learn so and leave.
                 self.done = self.has_finished = news.run == self._last_run
-            case Announcement() as news if (self.run, self._epoch) != (news.run, news.epoch):
-                self.recipe = None
-                self.run, self._epoch = news.run, news.epoch
+            case Announcement() as news if self._announced != (news.run, news.epoch):
+                self._announced, self.recipe, self.run = (news.run, news.epoch), None, b""
                 return True
         return False
 
 
-class SchemaGuard(Middleware):
-    """Raises `SchemaOutdated` before a client can enter any run but the one its schema is from.
-
-    If that `run` is not known, it is the first that the client hears of.
-    """
-
-    def __init__(self, inner: StateMachine, run: bytes) -> None:
-        super().__init__(inner)
-        self._run = run
-
-    def handle(self, event: Event, now: float) -> list[Action]:
-        if isinstance(event, Received) and isinstance(event.message, Announcement | Welcome):
-            run = event.message.run  # empty while an aggregator collects schemas
-            self._run = self._run or run
-            if not run or run != self._run:
-                raise SchemaOutdated("The aggregator has begun a new run.")
-        return self.inner.handle(event, now)
+def check_run(announced: bytes, own: bytes | None) -> None:
+    """Keep a client out of any run but the one that its schema or its model came from."""
+    if own is not None and announced != own:
+        raise SchemaOutdated("The aggregator has begun a new run.")

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol import wire
-from fedmq_shared.protocol.messages import Announcement, Message, Model, Receipt, RollCall, Signed
+from fedmq_shared.protocol.messages import Announcement, Message, Model, Receipt, Signed
 
 KEY_BYTES = 32
 OVERHEAD = 70
@@ -53,8 +53,6 @@ class Verifier:
 
     def open(self, message: Message) -> Message | None:
         """What the aggregator said, or None if nothing shows that it was this device's."""
-        if isinstance(message, RollCall):  # anyone may ask who is there
-            return message
         if not isinstance(message, Signed):
             raise PeerError(f"a {type(message).__name__} must be signed")
         key, statement = message.key or self.key, _statement(message.content, self._federation)

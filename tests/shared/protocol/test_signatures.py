@@ -9,7 +9,6 @@ from fedmq_shared.protocol.messages import (
     Model,
     Receipt,
     RewardTerms,
-    RollCall,
 )
 from fedmq_shared.protocol.signatures import Signer, Verifier
 
@@ -51,10 +50,6 @@ def test_the_first_answer_sets_the_key_but_a_retained_announcement_does_not():
     assert device.open(sent(OWN, Declined(0, "full"))) == Declined(0, "full")
     assert device.open(sent(OTHER, Declined(0, "full"))) is None
     assert (met, refused) == ([OWN.public_key], [OTHER.public_key])
-
-
-def test_anyone_may_call_the_roll():
-    assert Verifier(OWN.public_key, "lab").open(RollCall(7)) == RollCall(7)
 
 
 def test_the_stated_overhead_is_the_real_one():

@@ -1,0 +1,139 @@
+"""Updates from a device's own trainer and data."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedmq_client.interfaces import PrivateSteps, TrainRequest, examples_per_round
+from fedmq_client.session.final_model import FinalModel, Keep
+from fedmq_client.session.learner import Learner
+from fedmq_client.session.local_model import LocalModel
+from fedmq_client.session.personal import LocalLayers
+from fedmq_client.session.privacy import PrivacyAccount
+from fedmq_client.session.source import Assignment, LocalUpdate, Prospects
+from fedmq_client.session.states import Job
+from fedmq_client.state_store import StateStore
+from fedmq_shared.protocol.events import Work
+from fedmq_shared.protocol.messages import DP_SGD, Announcement, EvalResult, Final, Receipt, Welcome
+from fedmq_shared.tensors.layout import Weights
+
+
+class DeviceSource:
+    """An `UpdateSource` that trains, within its privacy budget. `keep` takes the final model."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        privacy: PrivacyAccount,
+        store: StateStore,
+        rng: np.random.Generator,
+        keep: Keep | None,
+    ) -> None:
+        self.layout = learner.trainer.layout
+        self.capabilities: tuple[str, ...] = (DP_SGD,) if privacy.is_available else ()
+        self._learner, self._trainer = learner, learner.trainer
+        self._privacy = privacy
+        self._store = store
+        self._seeds = rng
+        self._keep = keep
+        self._final: FinalModel | None = None
+
+    @property
+    def examples(self) -> int:
+        return self._trainer.examples
+
+    @property
+    def spent_epsilon(self) -> float | None:
+        return self._privacy.spent
+
+    @property
+    def is_private(self) -> bool:
+        return self._privacy.budget is not None
+
+    @property
+    def wants_final_model(self) -> bool:
+        return self._final is not None and self._final.is_needed
+
+    def initial_weights(self, seed: int) -> Weights | None:
+        return self._trainer.initial_weights(seed)
+
+    def enter(self, welcome: Welcome, model: LocalModel) -> None:
+        self._privacy.enter(welcome)
+        if not self.is_private:
+            self._learner.hold_out(welcome.holdout)
+        self._welcome, self._model, self._rng = welcome, model, self._seeds.spawn(1)[0]
+        self._layers = LocalLayers(
+            self.layout, welcome.config.local_layers, self._store, welcome.run
+        )
+        self._final = FinalModel(self._learner, welcome, self._layers, self._keep)
+
+    def hear(self, announcement: Announcement) -> None:
+        if self._final and announcement.phase == "open":
+            self._final.observe(announcement)
+
+    def prospects(self, announcement: Announcement, rounds_left: int) -> Prospects:
+        if self.is_private:
+            plan = self._plan(announcement, rounds_left)
+            return Prospects(self._privacy.share_left(plan, rounds_left))
+        return Prospects(1.0, self._trainer.can_augment, self._learner.held_out is not None)
+
+    def train(self, assignment: Assignment, rounds_left: int) -> Work:
+        announcement = assignment.announcement
+        config, rate = self._privacy.recipe(self._welcome, announcement.learning_rate)
+        chose_fedfa = assignment.augmented and config.augment == "none"
+        request = TrainRequest(
+            assignment.weights,
+            config._replace(augment="fedfa") if chose_fedfa else config,
+            rate,
+            assignment.features,
+            self._rng,
+            self._model.cancelled,
+            within_classes=chose_fedfa,
+            private=self._plan(announcement, rounds_left),
+            seeds_noise=self._privacy.seeds_noise,
+        )
+        if request.private:
+            self._privacy.charge(request.private)
+        examples = examples_per_round(int(self._trainer.class_counts.sum()), config)
+        model, layers = self._model, self._layers  # a new run may replace them meanwhile
+        return Work(
+            lambda: self._trained(request, announcement, model, layers), examples, Job.TRAIN
+        )
+
+    def _trained(
+        self,
+        request: TrainRequest,
+        announcement: Announcement,
+        model: LocalModel,
+        layers: LocalLayers,
+    ) -> LocalUpdate:
+        learner, evaluation = self._learner, None
+        with learner.in_use:
+            learner.refresh()
+            if learner.held_out is not None and not request.private:
+                evaluation = learner.score(request.weights, announcement.round)
+            start = layers.applied_to(request.weights)
+            result = self._trainer.train(replace(request, weights=start))
+        layers.keep(start, result)
+        encoded = model.encoded(result, announcement.density)
+        epsilon = self.spent_epsilon if request.private else None
+        return LocalUpdate(encoded, self.examples, evaluation, epsilon)
+
+    def score(self, weights: Weights, round_: int) -> EvalResult:
+        with self._learner.in_use:
+            return self._learner.score(weights, round_)
+
+    def finish(self, final: Final) -> Work:
+        final_model, may_report = self._final, not self.is_private
+        assert final_model
+        return Work(lambda: final_model.take(final, may_report=may_report), 0, Job.FINISH)
+
+    def take(self, posted: object) -> Work:
+        raise RuntimeError("nothing posts to a device")
+
+    def settle(self, round_: int, receipt: Receipt | None) -> None:
+        """A device's trainer has no use for it."""
+
+    def _plan(self, announcement: Announcement, rounds_left: int) -> PrivateSteps | None:
+        config, _ = self._privacy.recipe(self._welcome, announcement.learning_rate)
+        return self._privacy.plan(int(self._trainer.class_counts.sum()), config, rounds_left)

@@ -1,0 +1,117 @@
+"""The client's state machine, fed by hand."""
+
+import numpy as np
+import pytest
+from support import tiny
+
+from fedmq_client.device import DeviceStatus
+from fedmq_client.runtime.app import ClientApp
+from fedmq_client.session.schema import SchemaOutdated
+from fedmq_client.session.states import MOVES, State
+from fedmq_client.state_store import StateStore
+from fedmq_shared.protocol.events import Delivered, Finished, Received, Send, Work
+from fedmq_shared.protocol.messages import (
+    Announcement,
+    Declined,
+    Failure,
+    Hello,
+    Join,
+    Model,
+    RewardTerms,
+    Update,
+    Welcome,
+)
+from fedmq_shared.protocol.signatures import Verifier
+from fedmq_shared.tensors.packing import pack_tensors
+
+
+def announcement(run=b"one", epoch=1, round_=1):
+    return Announcement(run, epoch, "open", round_, 0, b"", 0, 0, RewardTerms(*[0] * 6), 0.1, 1)
+
+
+class Bench:
+    def __init__(self):
+        federation = tiny(1, codec="dense")
+        equipment, settings = federation.client_specs()[0].equipment, federation.settings
+        self.trainer, self.works = equipment.learner.trainer, []
+        self.welcome = Welcome(b"one", 1, 0, b"", settings.config, False, 0, 7, "always", 5)
+        self.client = ClientApp(
+            equipment,
+            "pi",
+            settings,
+            Verifier(None, "default"),
+            policy="always",
+            store=StateStore(None),
+            sensors=DeviceStatus,
+            instance=7,
+            schema_run=b"one",
+        ).client
+
+    def feed(self, event):
+        actions = self.client.handle(event, 0.0)
+        self.works += [action for action in actions if isinstance(action, Work)]
+        return [action.message for action in actions if isinstance(action, Send)]
+
+    def hear(self, *messages):
+        """The kinds of the answers to the last message."""
+        answers = [self.feed(Received("", message, 0)) for message in messages]
+        return [type(answer) for answer in answers[-1]]
+
+    def start_training(self):
+        weights = self.trainer.initial_weights(0)
+        vector = pack_tensors(self.trainer.layout.split(weights.vector))
+        self.hear(
+            announcement(), self.welcome, Model(1, 0, weights.digest(), "dense", vector, b"", b"")
+        )
+
+    def end_work(self, result=None):
+        work = self.works.pop(0)
+        return self.feed(Finished(result or work.outcome(), 1.0, 1.0, work.job))
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def test_every_state_is_reached_and_leads_back_to_idle():
+    steps = np.array([[to in MOVES[start].values() for to in State] for start in State])
+    assert np.linalg.matrix_power(steps + np.eye(len(State)), len(State)).all()
+
+
+def test_a_welcome_for_another_process_is_no_welcome(bench):
+    assert bench.hear(announcement(), bench.welcome._replace(instance=8)) == []
+    assert bench.hear(bench.welcome) == [Join]
+
+
+def test_a_later_epoch_is_greeted_and_an_older_one_is_ignored(bench):
+    assert bench.hear(announcement(epoch=2)) == [Hello]
+    assert bench.hear(bench.welcome._replace(epoch=2), announcement(epoch=1)) == []
+    assert bench.hear(announcement(epoch=3)) == [Hello]
+
+
+@pytest.mark.parametrize("run", [b"two", b""])
+def test_it_enters_no_run_but_that_of_its_schema(bench, run):
+    for news in (announcement(run), bench.welcome._replace(run=run)):
+        with pytest.raises(SchemaOutdated):
+            bench.hear(news)
+
+
+def test_a_round_that_is_called_off_sends_nothing_and_the_next_waits_for_its_training(bench):
+    bench.start_training()
+    assert bench.hear(Declined(1), announcement(round_=2)) == []
+    assert bench.end_work() == [Join(2, 0)]
+
+
+def test_an_update_is_sent_again_only_if_the_aggregator_does_not_hold_it(bench):
+    bench.start_training()
+    assert [type(message) for message in bench.end_work()] == [Update]
+    bench.feed(Delivered("", 100, 1.0))
+    assert bench.hear(bench.welcome._replace(holding=1)) == []
+    assert bench.hear(bench.welcome) == [Update]
+
+
+def test_the_text_of_an_error_stays_on_the_device(bench, caplog):
+    bench.start_training()
+    assert bench.end_work(ValueError("bad cell 'patient 17'")) == [Failure(1, "ValueError")]
+    assert "patient 17" in caplog.text
