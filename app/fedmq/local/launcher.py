@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,6 +51,8 @@ class ClientProcesses:
         self.children: dict[int, Child] = {}
         self._stopping = False
         self._lock = threading.Lock()
+        # These clients are the run's own, and must not touch the account of a device of their name.
+        self._state_home = tempfile.TemporaryDirectory()
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +64,7 @@ class ClientProcesses:
             child.release()
         for child in self.children.values():
             child.wait()
+        self._state_home.cleanup()
 
     def wait_for_exits(self) -> None:
         """Give the clients time to exit by themselves, as they do after the last round."""
@@ -95,7 +99,11 @@ class ClientProcesses:
 
     def _environment(self, broker: str) -> Mapping[str, str]:
         # The URL may hold a password, which a command line would show to everyone.
-        return os.environ | {"FEDMQ_BROKER": broker, "OMP_NUM_THREADS": str(self._threads)}
+        return os.environ | {
+            "FEDMQ_BROKER": broker,
+            "OMP_NUM_THREADS": str(self._threads),
+            "XDG_STATE_HOME": self._state_home.name,
+        }
 
     def _watch(self, index: int, broker: str, child: Child) -> None:
         status = child.wait()
