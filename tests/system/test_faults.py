@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import suppress
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from fedmq.reporting import audit
 from fedmq.runtime.server_app import ServerApp
 from fedmq.simulator.simulation import Simulation
 from fedmq.simulator.workers import Workers
+from fedmq_aggregator.adaptation.momentum import MOMENTA
+from fedmq_aggregator.model.global_model import GlobalModel
 from fedmq_aggregator.server import clients
 from fedmq_aggregator.storage import checkpoints
 from fedmq_aggregator.storage.checkpoints import Checkpoints
@@ -40,7 +43,7 @@ class Storm:
     def __init__(self, seed, folder, monkeypatch):
         self.rng, self.folder = random.Random(seed), folder
         self.loss, self.armed = self.rng.choice([0, 0.05, 0.2]), False
-        self.receipts, self.taken = set(), {}
+        self.receipts, self.taken, self.momenta = set(), {}, {}
         metered = {"budget": 2600, "hard_budget": True} if seed % 5 == 0 else {}
         self.federation = tiny(
             4,
@@ -49,14 +52,13 @@ class Storm:
             slow="1:6",
             codec=self.rng.choice(["auto", "dense"]),
             mode=self.rng.choice(["async", "sync"]),
-            screening=False,
-            server_momentum=0,
             quorum=self.rng.choice([None, 0.75]),
             **metered,
         )
         monkeypatch.setattr(checkpoints, "MAX_STEPS", 3)
         monkeypatch.setattr(sender, "FIRST_BURST", 100)
         monkeypatch.setattr(clients, "read_upload", self.noting(clients.read_upload))
+        monkeypatch.setattr(GlobalModel, "advance", self.noting_momentum(GlobalModel.advance))
         for owner, name in COMMIT_STEPS:
             monkeypatch.setattr(owner, name, self.fragile(getattr(owner, name)))
 
@@ -65,6 +67,14 @@ class Storm:
             upload = read_upload(*args)
             self.taken[upload.client, upload.joined] = upload.update
             return upload
+
+        return noted
+
+    def noting_momentum(self, advance):
+        def noted(model, *args, **options):
+            step = advance(model, *args, **options)
+            self.momenta[model.version] = step.momentum  # over that of a step lost in a crash
+            return step
 
         return noted
 
@@ -155,10 +165,23 @@ class Storm:
         assert self.receipts <= on_the_wire, "an acknowledged update is not in the ledger"
         for name, account in run.state.clients.items():
             assert account.paid == pytest.approx(sum(e.pay for e in ledger if e.client == name))
-        for entry in ledger:
-            assert entry.verdict == "accepted"
-            self.taken[entry.client, entry.joined].compressed.add_to(self.initial, entry.share)
-        np.testing.assert_allclose(run.model.master.vector, self.initial, atol=1e-5)
+        assert {entry.verdict for entry in ledger} <= {"accepted", "screened"}
+        np.testing.assert_allclose(run.model.master.vector, self.replayed(ledger), atol=1e-5)
+        # The search moves one place at a time, so a jump means that a crash reset it.
+        places = [0, *(MOMENTA.index(self.momenta[v + 1]) for v in range(run.model.version))]
+        assert np.abs(np.diff(places)).max() <= 1
+
+    def replayed(self, ledger):
+        """The weights that the ledger's updates give, under Nesterov momentum."""
+        weights, velocity = self.initial.copy(), 0
+        accepted = (entry for entry in ledger if entry.verdict == "accepted")
+        for version, (_, group) in enumerate(groupby(accepted, lambda entry: entry.round), 1):
+            update = np.zeros_like(weights)
+            for entry in group:
+                self.taken[entry.client, entry.joined].compressed.add_to(update, entry.share)
+            velocity = self.momenta[version] * velocity + update
+            weights += update + self.momenta[version] * velocity
+        return weights
 
 
 def weather_the_storm(seed, folder, monkeypatch):
