@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from fedmq_client.onnx.bundle import FeatureShape
-from fedmq_client.training.fedfa import BINS, FeatureStatistics, Pooling, pooling_of
+from fedmq_client.training.fedfa import FeatureStatistics, Pooling, pooling_of
+from fedmq_shared.fedfa import BINS
+from fedmq_shared.graphs.bundle import FeatureShape
 from fedmq_shared.tensors.packing import Array, Tensors
 
 

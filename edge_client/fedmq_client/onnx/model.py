@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedmq_client.onnx.bundle import Example, Graph, unpack_bundle
-from fedmq_client.onnx.memory import check_spare
-from fedmq_client.onnx.session import Session
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.graphs.bundle import Example, Graph, unpack_bundle
+from fedmq_shared.graphs.memory import check_spare
+from fedmq_shared.graphs.session import Session
 from fedmq_shared.tensors.packing import Array, Tensors
 
 _MODEL_COPIES = 3  # that a round holds outside the graph: weights, velocity and the update

@@ -21,9 +21,8 @@ class FlatVector:
         # Unlike a dot product, einsum wakes no BLAS threads to compete with onnxruntime's.
         return math.sqrt(sum(np.einsum("i,i", block, block) for block in self._blocks))
 
-    def scale(self, factor: float) -> None:
-        self.values *= factor
-
-    def add(self, other: "FlatVector", factor: float) -> None:
+    def add(self, other: "FlatVector", factor: float, *, keep: float = 1) -> None:
         for ours, theirs in zip(self._blocks, other._blocks, strict=True):
+            if keep != 1:
+                ours *= keep
             ours += theirs if factor == 1 else factor * theirs

@@ -1,24 +1,25 @@
 """Gradients from PyTorch, for the training loop."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from fedmq_client.interfaces import TrainRequest
-from fedmq_client.torch.fedfa.augmentation import FedFA
+from fedmq_client.torch.fedfa import FedFA
 from fedmq_client.torch.image_augmentation import augment_images
-from fedmq_client.torch.own_optimizer import own_optimizer
+from fedmq_client.torch.own_optimizer import OwnOptimizer
 from fedmq_client.torch.vector import TensorVector
 from fedmq_client.training.batches import Uniform
 from fedmq_client.training.logit_offset import log_prior
-from fedmq_client.training.optimizers import Optimizer
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.tensors.packing import Array, Tensors
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
+from fedmq_shared.torch.modes import train_mode
 from fedmq_shared.torch.notices import warn_once
 
 
@@ -32,6 +33,7 @@ class TorchBackend:
         self._data = data
         self._request = request
         self._fedfa = fedfa
+        self._read = partial(_read, data, request)
         self._takes_offset = request.config.logit_offset and network.classifies(data)
         self._offset: Tensor | None = None
         network.load(request.weights)
@@ -41,13 +43,17 @@ class TorchBackend:
         self.anchor = None
         if request.config.proximal:
             self.anchor = TensorVector([tensor.detach().clone() for tensor in network.trained])
-        self._own = own_optimizer(network, self.anchor, request)
-        self.own_optimizer: Optimizer[TensorVector] | None = self._own
-        self.own_step = self._take_own_step if network.task.step else None
+        self.own_optimizer = None
+        if network.task.optimizer or network.task.optimiser or network.task.step:
+            self.own_optimizer = OwnOptimizer(network, self.anchor, request)
         if request.private:
             from fedmq_client.torch.private import PrivateGradients  # it needs the privacy extra
 
             self._private = PrivateGradients(network, data, request.private, self._read)
+
+    @property
+    def own_step(self) -> Callable[[Array], None] | None:
+        return self._take_own_step if self._network.task.step else None
 
     def gradient(self, rows: Array) -> TensorVector:
         inputs, labels = self._read(rows)
@@ -56,8 +62,8 @@ class TorchBackend:
         loss = self._network.loss(self._with_offset(outputs), labels)
         if self._fedfa and self._fedfa.penalty is not None:
             loss = loss + self._fedfa.penalty
-        if self._own:
-            return self._own.backward(loss)
+        if self.own_optimizer:
+            return self.own_optimizer.backward(loss)
         found = torch.autograd.grad(loss, self._network.trained, materialize_grads=True)
         return TensorVector([gradient.to_dense() for gradient in found])
 
@@ -65,8 +71,8 @@ class TorchBackend:
         return TensorVector(self._private.noisy_mean(rows, uniform))
 
     def finish(self) -> tuple[Array, Tensors]:
-        is_unused = self.own_step and self._own and not self._own.has_stepped
-        if is_unused and not self._request.cancelled.is_set():
+        has_stepped = self.own_optimizer and self.own_optimizer.has_stepped
+        if self.own_step and not has_stepped and not self._request.cancelled.is_set():
             warn_once(
                 "Task's step did not call step() on the optimizer that it was given, so "
                 "learning_rate, momentum, weight_decay and proximal had no effect."
@@ -77,23 +83,18 @@ class TorchBackend:
 
     def _take_own_step(self, rows: Array) -> None:
         network = self._network
-        assert network.task.step and self._own
+        assert network.task.step and self.own_optimizer
         inputs, labels = self._read(rows)
-        self._own.optimizer.zero_grad()
+        self.own_optimizer.optimizer.zero_grad()
         with self._augmenting(labels):
             batch = network.place_inputs(inputs), network.place_labels(labels)
-            network.task.step(network.module, *batch, self._own.optimizer)
-
-    def _read(self, rows: Array) -> tuple[Any, Any]:
-        batch = read_batch(self._data, rows)
-        return augment_images(*batch, self._request.config.image_augment, self._request.rng)
+            network.task.step(network.module, *batch, self.own_optimizer.optimizer)
 
     def _augmenting(self, labels: Any) -> AbstractContextManager[None]:
         if not self._fedfa:
             return nullcontext()
-        return self._fedfa.attached(
-            labels.numpy(force=True) if self._data.has_class_labels else None
-        )
+        classes = labels.numpy(force=True) if self._data.has_class_labels else None
+        return self._fedfa.attached(classes)
 
     def _with_offset(self, outputs: Any) -> Any:
         if not self._takes_offset:
@@ -104,9 +105,5 @@ class TorchBackend:
         return outputs + self._offset
 
 
-def train_mode(model: nn.Module) -> None:
-    """As `model.train()`, but a frozen BatchNorm's statistics stay, or they would be sent."""
-    model.train()
-    for layer in model.modules():
-        if isinstance(layer, _BatchNorm) and layer.affine and not layer.weight.requires_grad:
-            layer.eval()
+def _read(data: Dataset, request: TrainRequest, rows: Array) -> tuple[Any, Any]:
+    return augment_images(*read_batch(data, rows), request.config.image_augment, request.rng)

@@ -12,23 +12,6 @@ from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.notices import warn_once
 
 
-def own_optimizer(
-    network: TorchModel, anchor: TensorVector | None, request: TrainRequest
-) -> "OwnOptimizer | None":
-    """The task's optimizer, or SGD in the form that its step can call, or else None."""
-    task, trained, config = network.task, network.trained, request.config
-    if make := task.optimizer or task.optimiser:
-        optimizer, weight_decay = make(trained, request.learning_rate), config.weight_decay
-    elif task.step:
-        optimizer = torch.optim.SGD(
-            trained, request.learning_rate, config.momentum, weight_decay=config.weight_decay
-        )
-        weight_decay = 0
-    else:
-        return None
-    return OwnOptimizer(optimizer, trained, anchor, weight_decay, config.proximal)
-
-
 class OwnOptimizer:
     """A torch optimizer for one round, whose gradients gain weight decay and FedProx's term.
 
@@ -36,21 +19,23 @@ class OwnOptimizer:
     """
 
     def __init__(
-        self,
-        optimizer: "torch.optim.Optimizer",
-        parameters: list[Tensor],
-        anchor: TensorVector | None,
-        weight_decay: float,
-        proximal: float,
+        self, network: TorchModel, anchor: TensorVector | None, request: TrainRequest
     ) -> None:
-        self.optimizer = optimizer
+        config, rate = request.config, request.learning_rate
         self.has_stepped = False
-        self._parameters = parameters
+        self._parameters = network.trained
         self._anchor = anchor
-        self._weight_decay, self._proximal = weight_decay, proximal
-        if isinstance(optimizer, torch.optim.Optimizer):
-            optimizer.register_step_pre_hook(self._before_step)
-        elif weight_decay or proximal:
+        self._weight_decay, self._proximal = config.weight_decay, config.proximal
+        if make := network.task.optimizer or network.task.optimiser:
+            self.optimizer = make(network.trained, rate)
+        else:  # for the task's step, which calls it as PyTorch's
+            self.optimizer = torch.optim.SGD(
+                network.trained, rate, config.momentum, weight_decay=config.weight_decay
+            )
+            self._weight_decay = 0
+        if isinstance(self.optimizer, torch.optim.Optimizer):
+            self.optimizer.register_step_pre_hook(self._before_step)
+        elif self._weight_decay or self._proximal:
             warn_once("weight_decay and proximal are off: Task's optimizer is no torch Optimizer.")
 
     def backward(self, loss: Tensor) -> TensorVector:

@@ -5,8 +5,7 @@ import torch
 
 from fedmq_client.interfaces import Accountant, Evaluation, TrainRequest
 from fedmq_client.torch.backend import TorchBackend
-from fedmq_client.torch.fedfa.augmentation import FedFA
-from fedmq_client.torch.fedfa.stages import Stage, stages_of
+from fedmq_client.torch.fedfa import FedFA
 from fedmq_client.training.fedfa import FeatureStatistics
 from fedmq_client.training.loop import LocalTrainer
 from fedmq_shared.dataset import Dataset
@@ -15,6 +14,7 @@ from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.datasets import evaluation_batches, read_batch
+from fedmq_shared.torch.fedfa.stages import Stage, stages_of
 from fedmq_shared.torch.metrics import score
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import concatenate, main_output

@@ -16,9 +16,8 @@ class TensorVector:
     def norm(self) -> float:
         return float(torch.stack(torch._foreach_norm(self.tensors)).norm())
 
-    def scale(self, factor: float) -> None:
-        torch._foreach_mul_(self.tensors, factor)
-
-    def add(self, other: "TensorVector", factor: float) -> None:
-        with torch.no_grad():
-            torch._foreach_add_(self.tensors, other.tensors, alpha=factor)
+    @torch.no_grad()
+    def add(self, other: "TensorVector", factor: float, *, keep: float = 1) -> None:
+        if keep != 1:
+            torch._foreach_mul_(self.tensors, keep)
+        torch._foreach_add_(self.tensors, other.tensors, alpha=factor)

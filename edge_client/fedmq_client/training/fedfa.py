@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmq_shared.fedfa import BINS, EPSILON, HISTOGRAM_FLOOR
 from fedmq_shared.protocol.messages import Augment
 from fedmq_shared.tensors.packing import Array, Tensors
 
 NO_STAGES = "FedFA is off: it follows convolutions, and this model has none."
 PROBABILITY = 0.5  # that a stage is augmented in a step
-EPSILON = 1e-6
 MOMENTS_DECAY = 0.99
 MIN_DEGREES_OF_FREEDOM = 4  # with fewer, a batch's variance is itself noise
-BINS = 8
 HISTOGRAM_DECAY = 0.9
-HISTOGRAM_FLOOR = 0.01  # mass given to every bin, so that an empty one has a finite logarithm
 
 
 @cache

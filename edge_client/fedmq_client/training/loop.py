@@ -19,10 +19,20 @@ from fedmq_shared.tensors.packing import Array, Tensors
 class Backend(Protocol[V]):
     """A model on a device's data, for one round. A batch is given as its rows of the data."""
 
-    parameters: V
-    anchor: V | None  # the parameters as the round began, if FedProx is on
-    own_optimizer: Optimizer[V] | None  # the task's, in place of fedmq's
-    own_step: Callable[[Array], None] | None  # the task's, in place of gradient and optimizer
+    @property
+    def parameters(self) -> V: ...
+
+    @property
+    def anchor(self) -> V | None:
+        """The parameters as the round began, if FedProx is on."""
+
+    @property
+    def own_optimizer(self) -> Optimizer[V] | None:
+        """The task's optimizer, in place of fedmq's."""
+
+    @property
+    def own_step(self) -> Callable[[Array], None] | None:
+        """The task's step on a batch, in place of the gradient and the optimizer."""
 
     def gradient(self, rows: Array) -> V:
         """Of the batch's mean loss, with the logit offset and FedFA."""
@@ -81,9 +91,7 @@ class LocalTrainer(ABC):
         if request.private:  # only the delta has noise
             return TrainResult(delta, {}, {})
         before = request.weights.buffers
-        changed = {
-            k: values for k, values in buffers.items() if not np.array_equal(values, before[k])
-        }
+        changed = {name: b for name, b in buffers.items() if not np.array_equal(b, before[name])}
         return TrainResult(delta, changed, fedfa.to_upload() if fedfa else {})
 
     def state_dict(self) -> Tensors:

@@ -14,9 +14,8 @@ class Vector(Protocol):
 
     def norm(self) -> float: ...
 
-    def scale(self, factor: float) -> None: ...
-
-    def add(self, other: Self, factor: float) -> None: ...
+    def add(self, other: Self, factor: float, *, keep: float = 1) -> None:
+        """Become keep · self + factor · other."""
 
 
 V = TypeVar("V", bound=Vector)
@@ -48,8 +47,7 @@ class SGD(Generic[V]):
     def step(self, gradient: V) -> None:
         config, velocity = self._config, self._velocity
         clipping = MAX_GRADIENT_NORM / max(gradient.norm(), MAX_GRADIENT_NORM)
-        velocity.scale(config.momentum)
-        velocity.add(gradient, clipping)
+        velocity.add(gradient, clipping, keep=config.momentum)
         if config.weight_decay or config.proximal:
             velocity.add(self._parameters, config.weight_decay + config.proximal)
         if self._anchor is not None:

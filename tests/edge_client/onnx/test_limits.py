@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 from support import LINEAR, blobs, request
 
-from fedmq.models.graphs import export_graphs
-from fedmq_client.interfaces import OutOfMemory
-from fedmq_client.onnx import memory
-from fedmq_client.onnx.bundle import Graph, Noise, unpack_bundle
-from fedmq_client.onnx.inspection import MAX_NODES, OPERATORS, inspect_graph
+from fedmq_aggregator.graphs import export_graphs
 from fedmq_client.onnx.trainer import OnnxTrainer
-from fedmq_shared.errors import PeerError
+from fedmq_shared.errors import OutOfMemory, PeerError
+from fedmq_shared.graphs import memory
+from fedmq_shared.graphs.bundle import Graph, Noise, unpack_bundle
+from fedmq_shared.graphs.inspection import MAX_NODES, OPERATORS, inspect_graph
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 
 DATA, WEIGHTS = blobs(32), Weights(np.zeros(21, np.float32), {})
@@ -154,7 +153,8 @@ def test_a_step_must_fit_the_cgroup_as_it_is_now(bundle, tmp_path, monkeypatch):
 DEVICE = """
 import resource, sys, threading
 import numpy as np, psutil
-from fedmq_client.interfaces import OutOfMemory, TrainRequest
+from fedmq_client.interfaces import TrainRequest
+from fedmq_shared.errors import OutOfMemory
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.protocol.messages import TrainConfig

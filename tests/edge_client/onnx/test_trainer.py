@@ -10,7 +10,7 @@ from support import LINEAR, blobs, request
 from torch import nn
 
 from fedmq import Task
-from fedmq.models.graphs import export_graphs
+from fedmq_aggregator.graphs import export_graphs
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve

@@ -70,6 +70,7 @@ MODELS = {
     "left in evaluation": (square, lambda p, x: p.eval()(x)),
     "unused": (square, lambda p, x: x),
     "low rank": (low_rank, lambda p, x: x + x @ p[0] @ p[1]),
+    "in place": (square, lambda p, x: p(x).mul_(2)),
     "with a buffer": (with_a_buffer, lambda p, x: p(x) * p.mask),
     "time first": (lambda: nn.Linear(1, 1), lambda p, x: p(x.T[..., None])[..., 0].T),
     "positions": (lambda: nn.Embedding(6, 1), lambda p, x: x + p(torch.arange(6)).T),

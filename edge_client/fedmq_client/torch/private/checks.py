@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedmq_client.torch.private.gradients import ExampleGradients, unpadded
+from fedmq_client.torch.private.batches import unpadded
+from fedmq_client.torch.private.gradients import ExampleGradients
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.torch.datasets import read_batch
@@ -30,18 +31,7 @@ def check_private(network: TorchModel, data: Dataset | None) -> None:
             )
     if not data:
         return
-    before = {name: buffer.clone() for name, buffer in network.module.named_buffers()}
-    if _mixes_examples(network, data):
-        raise InputError(
-            "The model's output for one example depends on the others in its batch, or on earlier "
-            "batches, so it cannot be trained privately. Remove what mixes them."
-        )
-    for name, buffer in network.module.named_buffers():
-        if name not in before or not buffer.nan_to_num().equal(before[name].nan_to_num()):
-            raise InputError(
-                f"The buffer {name!r} changes in training, so it could carry one example into "
-                "the gradients of others. Keep it fixed, or leave out epsilon."
-            )
+    _check_examples_stay_apart(network, data)
     try:
         with all_seeded(0):
             gradients = ExampleGradients(network, data)
@@ -63,15 +53,28 @@ def _fix_for(layer: nn.Module) -> str | None:
 
 
 @torch.no_grad()
-def _mixes_examples(network: TorchModel, data: Dataset) -> bool:
+def _check_examples_stay_apart(network: TorchModel, data: Dataset) -> None:
+    """Run a batch, then again with all but its first example changed."""
     inputs = read_batch(data, np.arange(4) % len(data))[0]
     others_changed = map_leaves(_with_others_changed, copy.deepcopy(inputs))
     network.module.train()
-    firsts = []
+    firsts, buffers = [], []
     for batch in (inputs, others_changed):
         with torch_seeded(0):
             firsts.append(main_output(network.outputs(batch))[0])
-    return not torch.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-5, equal_nan=True)
+        held = network.module.named_buffers()
+        buffers.append({name: buffer.to_dense().nan_to_num() for name, buffer in held})
+    if not torch.allclose(firsts[0], firsts[1], rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise InputError(
+            "The model's output for one example depends on the others in its batch, or on earlier "
+            "batches, so it cannot be trained privately. Remove what mixes them."
+        )
+    for name, before in buffers[0].items():
+        if not before.equal(buffers[1][name]):
+            raise InputError(
+                f"The buffer {name!r} changes in training, so it could carry one example into "
+                "the gradients of others. Keep it fixed, or leave out epsilon."
+            )
 
 
 def _with_others_changed(leaf: Any) -> Any:

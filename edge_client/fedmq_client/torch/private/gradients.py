@@ -2,19 +2,17 @@
 
 import copy
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from opacus import GradSampleModule
 from torch import Tensor, nn
 
-from fedmq_shared.dataset import ArrayDataset, Dataset
-from fedmq_shared.tensors.packing import Array
+from fedmq_client.torch.private.batches import Batch, unpadded
+from fedmq_shared.dataset import Dataset
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import map_leaves
@@ -29,14 +27,6 @@ warnings.filterwarnings("ignore", "Full backward hook", module=__name__)
 warnings.filterwarnings("ignore", "There is a performance drop")  # as it tries an LSTM
 
 
-class Batch(NamedTuple):
-    """Examples of one shape."""
-
-    inputs: Any
-    labels: Any
-    size: int
-
-
 class ExampleGradients:
     """Finds each example's gradient, for one round.
 
@@ -48,16 +38,12 @@ class ExampleGradients:
     def __init__(self, network: TorchModel, data: Dataset) -> None:
         self._network = network
         self._hooked: TorchModel | None = None
-        try:
-            with all_seeded(0):
-                hooked = _hooked_copy(network)
-                for size in 2, 3:  # an axis of time may be as long as one batch, but not as both
-                    for batch in unpadded(data, partial(read_batch, data), np.zeros(size, int)):
-                        _by_hooks(hooked, batch)
+        with suppress(Exception), all_seeded(0):  # Opacus raises many kinds of error
+            hooked = _hooked_copy(network)
+            for size in 2, 3:  # an axis of time may be as long as one batch, but not as both
+                for batch in unpadded(data, partial(read_batch, data), np.zeros(size, int)):
+                    _by_hooks(hooked, batch)
             self._hooked = hooked
-        except Exception as error:  # Opacus raises many kinds of error
-            if "modified inplace" in str(error):
-                raise ValueError("it changes a layer's output in place") from None
 
     def clipped_sum(self, batch: Batch) -> Tensor:
         """The sum as one vector, which no example moves by more than the clipping norm."""
@@ -74,26 +60,6 @@ class ExampleGradients:
                 return _by_hooks(self._hooked, batch)
             self._hooked = None
         return _one_by_one(self._network, batch)
-
-
-def unpadded(
-    data: Dataset, read: Callable[[Array], tuple[Any, Any]], rows: Array
-) -> Iterator[Batch]:
-    """These rows in batches. Padding or a `collate` would let one example change the rest.
-
-    So a user's examples are read one by one, and only those of the same shapes are stacked.
-    """
-    if isinstance(data, ArrayDataset) and len(rows):
-        yield Batch(*read(rows), len(rows))
-        return
-    alike = defaultdict(list)
-    for example in map(read, rows[:, None]):
-        leaves = _leaves(example)
-        if all(isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) for leaf in leaves):
-            alike[repr(map_leaves(lambda leaf: (leaf.shape, leaf.dtype), example))].append(example)
-        else:
-            yield Batch(*example, 1)
-    yield from map(_stacked, alike.values())
 
 
 def _one_by_one(network: TorchModel, batch: Batch) -> tuple[list[Tensor], Tensor]:
@@ -125,7 +91,7 @@ def _by_hooks(network: TorchModel, batch: Batch) -> tuple[list[Tensor], Tensor]:
     sums = zip(gradients, parameters, strict=True)
     errors = torch.stack([each.sum(0).dist(_flat_gradient(parameter)) for each, parameter in sums])
     scales = norms.sum(1) + 0.01 * norms.sum()  # some parameters' gradients are all rounding
-    if not (errors <= max(TOLERANCE, torch.finfo(parameters[0].dtype).eps) * scales).all():
+    if (errors > max(TOLERANCE, torch.finfo(parameters[0].dtype).eps) * scales).any():
         raise ValueError("the hooks missed a use of a parameter")
     return gradients, norms.norm(dim=0)
 
@@ -169,15 +135,3 @@ def _flat_gradient(parameter: Tensor) -> Tensor:
 
 def _row(batch: Any, at: int) -> Any:
     return map_leaves(lambda leaf: leaf[at : at + 1] if isinstance(leaf, Tensor) else leaf, batch)
-
-
-def _stacked(examples: list[tuple[Any, Any]]) -> Batch:
-    columns = zip(*map(_leaves, examples), strict=True)
-    inputs, labels = map_leaves(lambda _: torch.cat(next(columns)), examples[0])
-    return Batch(inputs, labels, len(examples))
-
-
-def _leaves(example: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, example)
-    return found

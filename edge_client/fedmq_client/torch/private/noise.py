@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fedmq_client.interfaces import PrivateSteps
-from fedmq_client.torch.private.gradients import CLIPPING_NORM, ExampleGradients, unpadded
+from fedmq_client.torch.private.batches import unpadded
+from fedmq_client.torch.private.gradients import CLIPPING_NORM, ExampleGradients
 from fedmq_client.training.batches import Uniform
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.tensors.packing import Array

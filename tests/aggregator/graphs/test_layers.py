@@ -9,7 +9,7 @@ from support import blobs, request
 from torch import nn
 
 from fedmq import Task
-from fedmq.models.graphs import export_graphs, exporter
+from fedmq_aggregator.graphs import export_graphs, exporter
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer
 

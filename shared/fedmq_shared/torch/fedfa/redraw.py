@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmq_client.training.fedfa import EPSILON
+from fedmq_shared.fedfa import EPSILON
 
 MIN_STD = 0.01
 

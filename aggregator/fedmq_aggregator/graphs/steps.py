@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from fedmq.models.graphs.tracing import Named
-from fedmq_client.torch.backend import train_mode
-from fedmq_client.torch.fedfa.alignment import LOSS_WEIGHT, soft_histogram, symmetric_kl
-from fedmq_client.torch.fedfa.redraw import Redraw, moments_of
-from fedmq_client.torch.fedfa.stages import Stage, after_stages
+from fedmq_aggregator.graphs.tracing import Named
+from fedmq_shared.torch.fedfa.alignment import LOSS_WEIGHT, soft_histogram, symmetric_kl
+from fedmq_shared.torch.fedfa.redraw import Redraw, moments_of
+from fedmq_shared.torch.fedfa.stages import Stage, after_stages
 from fedmq_shared.torch.model import TorchModel
+from fedmq_shared.torch.modes import train_mode
 from fedmq_shared.torch.nested import main_output
 
 
@@ -34,10 +34,10 @@ def training_step(network: TorchModel, stages: Sequence[Stage], given: Named) ->
         settings = (given[f"{name}/{index}"] for name in ("redraw", "means", "divisor"))
         moments = moments_of(features, torch)
         results[f"moments/{index}"] = moments.mean(0)
-        features = Redraw.apply(features, moments, *settings)
+        redrawn: Tensor = Redraw.apply(features, moments, *settings)
         if "target" in given and index == len(stages) - 1:
-            results["histogram"] = soft_histogram(features)
-        return features
+            results["histogram"] = soft_histogram(redrawn)
+        return redrawn
 
     def differentiate() -> Named:
         with after_stages(stages, augment):

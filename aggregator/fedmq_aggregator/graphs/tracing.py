@@ -16,14 +16,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedmq.models.graphs import layers  # noqa: F401 (it registers its decompositions)
-from fedmq.models.graphs.builder import Builder
-from fedmq.models.graphs.decompositions import DECOMPOSITIONS
-from fedmq.models.graphs.errors import ExportError
-from fedmq.models.graphs.operators import RULES
-from fedmq.models.graphs.randomness import RANDOM, Draw
-from fedmq_client.onnx.bundle import Distribution, Graph, Noise
-from fedmq_client.onnx.memory import available_bytes
+from fedmq_aggregator.graphs import layers  # noqa: F401 (it registers its decompositions)
+from fedmq_aggregator.graphs.builder import Builder
+from fedmq_aggregator.graphs.decompositions import DECOMPOSITIONS
+from fedmq_aggregator.graphs.errors import ExportError
+from fedmq_aggregator.graphs.operators import RULES
+from fedmq_aggregator.graphs.randomness import RANDOM, Draw
+from fedmq_shared.graphs.bundle import Distribution, Graph, Noise
+from fedmq_shared.graphs.memory import available_bytes
 from fedmq_shared.torch.nested import tensors_in
 
 Named = dict[str, Tensor]

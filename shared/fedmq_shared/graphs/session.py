@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 import onnxruntime as ort
 
-from fedmq_client.onnx.bundle import Graph
-from fedmq_client.onnx.inspection import inspect_graph
-from fedmq_client.onnx.memory import check_spare, out_of_memory
 from fedmq_shared.errors import PeerError
+from fedmq_shared.graphs.bundle import Graph
+from fedmq_shared.graphs.inspection import inspect_graph
+from fedmq_shared.graphs.memory import check_spare, out_of_memory
 from fedmq_shared.tensors.packing import Array, Tensors
 
 _BYTES_PER_NODE = 2**13  # what a session takes outside its arena

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fedmq_client.interfaces import OutOfMemory
+from fedmq_shared.errors import OutOfMemory
 
 MEMORY_SHARE = 0.8  # of what is available, which a step may take
 OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -9,9 +9,9 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from fedmq.models.graphs.errors import ExportError
-from fedmq_client.onnx.bundle import DTYPES
-from fedmq_client.onnx.inspection import OPSET
+from fedmq_aggregator.graphs.errors import ExportError
+from fedmq_shared.graphs.bundle import DTYPES
+from fedmq_shared.graphs.inspection import OPSET
 from fedmq_shared.tensors.packing import Array
 
 _IR_VERSION = 8

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fedmq_client.interfaces import TrainRequest
-from fedmq_client.torch.fedfa.alignment import LOSS_WEIGHT, soft_histogram, symmetric_kl
-from fedmq_client.torch.fedfa.redraw import Redraw, moments_of
-from fedmq_client.torch.fedfa.stages import Stage, after_stages
 from fedmq_client.training.fedfa import FeatureStatistics, pooling_of
 from fedmq_shared.tensors.packing import Array
+from fedmq_shared.torch.fedfa.alignment import LOSS_WEIGHT, soft_histogram, symmetric_kl
+from fedmq_shared.torch.fedfa.redraw import Redraw, moments_of
+from fedmq_shared.torch.fedfa.stages import Stage, after_stages
 
 
 class FedFA:

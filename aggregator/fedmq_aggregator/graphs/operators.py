@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedmq.models.graphs.builder import Builder, Operand
+from fedmq_aggregator.graphs.builder import Builder, Operand
 
 Rule = Callable[..., str | Sequence[str]]
 RULES: dict[str, Rule] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedmq_client.onnx.bundle import Distribution
+from fedmq_shared.graphs.bundle import Distribution
 
 Draw = Callable[[Distribution, tuple[int, ...]], Tensor]
 

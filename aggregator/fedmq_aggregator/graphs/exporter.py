@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmq.models.graphs.errors import ExportError
-from fedmq.models.graphs.steps import evaluation_step, training_step
-from fedmq.models.graphs.tracing import Named, Step, run_with_noise, trace
-from fedmq_client.onnx.bundle import Bundle, Example, FeatureShape, Graph, unpack_bundle
-from fedmq_client.onnx.session import Session
-from fedmq_client.torch.fedfa.stages import Stage, after_stages, stages_of
-from fedmq_client.training.fedfa import BINS
+from fedmq_aggregator.graphs.errors import ExportError
+from fedmq_aggregator.graphs.steps import evaluation_step, training_step
+from fedmq_aggregator.graphs.tracing import Named, Step, run_with_noise, trace
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
+from fedmq_shared.fedfa import BINS
+from fedmq_shared.graphs.bundle import Bundle, Example, FeatureShape, Graph, unpack_bundle
+from fedmq_shared.graphs.session import Session
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import Array, Tensors
 from fedmq_shared.torch.datasets import read_batch
+from fedmq_shared.torch.fedfa.stages import Stage, after_stages, stages_of
 from fedmq_shared.torch.metrics import Scorer
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import describe, main_output

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedmq.models.graphs.decompositions import decomposes
-from fedmq.models.graphs.operators import for_each_axis
+from fedmq_aggregator.graphs.decompositions import decomposes
+from fedmq_aggregator.graphs.operators import for_each_axis
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedmq import Task
 from fedmq.models.built_in import BUILT_IN
-from fedmq.models.graphs import ExportError, export_graphs, operators, tracing
+from fedmq_aggregator.graphs import ExportError, export_graphs, operators, tracing
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve

@@ -18,8 +18,8 @@ import numpy as np
 import zstandard
 from msgspec import Meta, Struct
 
-from fedmq_client.onnx.inspection import inspect_graph
 from fedmq_shared.errors import PeerError
+from fedmq_shared.graphs.inspection import inspect_graph
 from fedmq_shared.scores import ScoreRule
 from fedmq_shared.tensors.layout import Layout, Slot
 from fedmq_shared.tensors.packing import MAX_DIMENSIONS, Array

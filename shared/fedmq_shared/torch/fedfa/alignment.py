@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedmq_client.training.fedfa import BINS, HISTOGRAM_FLOOR
+from fedmq_shared.fedfa import BINS, HISTOGRAM_FLOOR
 
 LOSS_WEIGHT = 0.1
 

@@ -1,1 +1,0 @@
-"""FedFA: feature augmentation and alignment."""

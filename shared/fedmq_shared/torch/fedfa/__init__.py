@@ -1,0 +1,1 @@
+"""The parts of FedFA that a trainer runs and the graph exporter traces."""
