@@ -8,14 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fedmq_shared.dataset import Dataset
-from fedmq_shared.errors import FedmqError
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Array, Tensors
-
-
-class OutOfMemory(FedmqError):
-    """A step would not fit this device's memory. The trainer can still be used."""
 
 
 class PrivateSteps(NamedTuple):

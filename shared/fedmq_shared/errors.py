@@ -11,3 +11,7 @@ class InputError(FedmqError):
 
 class PeerError(FedmqError):
     """The other side sent something that breaks the protocol. It never stops a run."""
+
+
+class OutOfMemory(FedmqError):
+    """A step would not fit this device's memory. The trainer can still be used."""

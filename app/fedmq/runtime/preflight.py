@@ -4,11 +4,11 @@ import logging
 
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.server.admission import budget_fault
-from fedmq_client.torch.fedfa.stages import stages_of
 from fedmq_client.torch.trainer import open_accountant
 from fedmq_client.training.fedfa import NO_STAGES
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
+from fedmq_shared.torch.fedfa.stages import stages_of
 from fedmq_shared.torch.model import TorchModel
 
 log = logging.getLogger("fedmq")

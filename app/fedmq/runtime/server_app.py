@@ -128,7 +128,7 @@ class ServerApp:
         self.results.after_round()
 
     def _graphs(self) -> bytes:
-        from fedmq.models.graphs import export_graphs
+        from fedmq_aggregator.graphs import export_graphs
 
         spec, settings = self._spec, self.settings
         if not (sample := spec.sample):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fedmq_broker.mqtt.exchange import exchange
-from fedmq_client.onnx.bundle import MAX_BYTES
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.runtime.app import drive_client, open_device
 from fedmq_client.runtime.equipment import equip
@@ -23,6 +22,7 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.graphs.bundle import MAX_BYTES
 from fedmq_shared.protocol.events import StateMachine
 from fedmq_shared.protocol.messages import Status
 from fedmq_shared.protocol.signatures import Verifier

@@ -9,7 +9,6 @@ import math
 
 import numpy as np
 
-from fedmq_client.interfaces import OutOfMemory
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.session.joined_round import JoinedRound
 from fedmq_client.session.local_model import LocalModel
@@ -17,7 +16,7 @@ from fedmq_client.session.schema import check_run
 from fedmq_client.session.source import Assignment, UpdateSource
 from fedmq_client.session.states import MOVES, Job, State, Trigger
 from fedmq_client.state_store import StateStore, StoredReceipt
-from fedmq_shared.errors import InputError, PeerError
+from fedmq_shared.errors import InputError, OutOfMemory, PeerError
 from fedmq_shared.protocol.events import (
     Abandon,
     Action,

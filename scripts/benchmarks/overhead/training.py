@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.context import Context
 from fedmq.local.federation import Federation
-from fedmq.models.graphs import export_graphs
 from fedmq.reporting.tabulate import markdown, mean_and_std
+from fedmq_aggregator.graphs import export_graphs
 from fedmq_client.interfaces import Trainer, TrainRequest
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer

@@ -9,7 +9,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import fedmq
 from fedmq import InputError, Task
-from fedmq_client.torch.fedfa.stages import find_stages
+from fedmq_shared.torch.fedfa.stages import find_stages
 
 
 def pairs(seed, relabel):

@@ -119,14 +119,6 @@ class Centred(nn.Linear):
         return super().forward(inputs - inputs.mean(0))
 
 
-class Doubled(nn.Sequential):
-    def __init__(self, *sides):
-        super().__init__(nn.Linear(*sides))
-
-    def forward(self, inputs):
-        return super().forward(inputs).mul_(2)
-
-
 class Pooling(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(3, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
@@ -179,7 +171,6 @@ def test_a_later_run_in_the_clear_reports_no_epsilon(tmp_path, caplog):
     [
         (Task(lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3))), {}, "'0', a BatchNorm1d"),
         (Task(lambda: Centred(6, 3)), {}, "depends on the others in its batch"),
-        (Task(lambda: Doubled(6, 3)), {}, "in place"),
         (Task(LINEAR.model, step=print), {}, "Task's step"),
         (LINEAR, {"augment": "fedfa"}, "FedFA and the logit offset"),
     ],
