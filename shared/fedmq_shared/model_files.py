@@ -13,6 +13,7 @@ from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.user_code.importing import absolute
 
 MODEL_FILE = "model.safetensors"
+GRAPH_FILE = "graph.onnx"
 SCHEMA_FILE = "schema.json"
 SETTINGS_FILE = "settings.toml"
 
@@ -21,6 +22,15 @@ def save_model(folder: Path, layout: Layout, weights: Weights, name: str = MODEL
     """Write `weights` as `load_state_dict` takes them. Returns their digest."""
     folder.mkdir(parents=True, exist_ok=True)
     return storage.write_tensors(folder / name, layout.tensors_of(weights))
+
+
+def save_graph(folder: Path, graph: bytes | None) -> None:
+    """Write the graph of a user's own model. With none, remove any that other code left."""
+    if graph is None:
+        (folder / GRAPH_FILE).unlink(missing_ok=True)
+        return
+    with replacing(folder / GRAPH_FILE) as stream:
+        stream.write(graph)
 
 
 def save_description(folder: Path, settings: Settings, schema: Schema | None) -> None:

@@ -38,6 +38,7 @@ def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterato
     """
     draft = path if new else path.with_name(path.name + ".part")
     try:
+        draft.unlink(missing_ok=True)  # in a stranger's folder, it may be a link to another file
         with open(draft, "wb", opener=privately) as file:
             yield file
             if durable:
@@ -129,13 +130,13 @@ def _make_private(folder: Path) -> None:
 _DATABASE = "run.sqlite"
 _CLIENT_MARKERS = ("run.safetensors", "policy.safetensors")
 _RUN_MARKERS = (_DATABASE, *_CLIENT_MARKERS)
-_MODEL_FILES = ("model.safetensors", "settings.toml", "schema.json")
+_MODEL_FILES = ("model.safetensors", "settings.toml", "schema.json", "graph.onnx")
 _RESULT_FILES = ("summary.json", "best.safetensors", "last.safetensors")
 _RUN_FILES = re.compile(
     r"run\.sqlite.*|(model|best|last|run|policy|replica|personal|privacy)\.safetensors|(settings|tuning)\.toml"
     r"|(schema|summary|presence|finished|upstream)\.json|(broker|client|dashboard)\.log|lock"
     r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard"
-    r"|uplink|device\.name|aggregator\.pub",
+    r"|uplink|device\.name|aggregator\.pub|graph\.onnx",
     re.IGNORECASE,  # as the file systems of macOS and Windows are
 )
 

@@ -14,7 +14,7 @@ from fedmq_shared.storage import check_output
 
 _RUN = click.argument("run", type=PATH)
 _MODEL = click.option(
-    "--model", metavar="file.py:factory", help="Where the model's code is now, if moved."
+    "--model", metavar="file.py:factory", help="Run this code, in place of the stored graph."
 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmq.models.saved import Deployed
+from fedmq.models.deployed import Deployed
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.data.arrays import read_arrays
 from fedmq_shared.data.records import Records

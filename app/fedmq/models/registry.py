@@ -9,6 +9,7 @@ from torch import nn
 from fedmq.models.autoencoder import reconstruction_loss
 from fedmq.models.built_in import BUILT_IN
 from fedmq.models.fine_tuning import freeze_all_but, load_weights
+from fedmq_shared.config.recipe import OWN_CODE
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import Schema
@@ -38,6 +39,11 @@ def named_task(settings: Settings, schema: Schema | None) -> Task:
         return model
 
     return Task(prepared, reconstruction_loss if schema and schema.task == "anomaly" else None)
+
+
+def is_own_code(name: str) -> bool:
+    """Whether a model's name stands for a user's code, here or at the aggregator."""
+    return ":" in name or name == OWN_CODE
 
 
 def find_model(name: str, shape: Sequence[int], outputs: int) -> Factory:

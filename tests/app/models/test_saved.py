@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -99,9 +100,9 @@ def test_an_onnx_file_holds_no_path_of_this_machine(run):
     assert b"fedmq" in content and b".py" not in content and bytes(ROOT) not in content
 
 
-def test_onnx_export_names_a_torch_that_is_too_old(run, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.6.0+cpu")
-    with pytest.raises(InputError, match=r"PyTorch 2\.7 or later, and this is 2\.6\.0"):
+def test_onnx_export_from_code_names_the_extra_that_it_needs(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(InputError, match="the onnx extra"):
         exported(run, "--format", "onnx")
     assert exported(run).exit_code == 0
 

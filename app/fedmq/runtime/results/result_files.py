@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from fedmq.models.registry import is_own_code
 from fedmq.runtime.results.best_model import LAST_FILE, BestModel
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_spec import ServerSpec
@@ -20,7 +21,7 @@ from fedmq_shared import anomaly
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.forecast import forecast_errors
 from fedmq_shared.dataset import Dataset, Unlabelled
-from fedmq_shared.model_files import save_description, save_model
+from fedmq_shared.model_files import save_description, save_graph, save_model
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.metrics import Score, metric_of
@@ -58,6 +59,9 @@ class ResultFiles:
         self._test_score: Score | None = None
         self._roc_auc: float | None = None
         self._summarising, self._testing, self._saving = _Pacer(1), _Pacer(1), _Pacer(60)
+        settings = run.settings
+        self._keeps_graph = settings.out is not None and is_own_code(settings.model)
+        self._save_graph(run.model.reported)  # now, so that a run that is killed has one
 
     def after_round(self) -> None:
         run, weights = self._run, self._run.model.reported
@@ -83,6 +87,7 @@ class ResultFiles:
         run, weights, folder = self._run, self.final_weights(), self._run.store.folder
         save_model(folder, run.model.layout, weights)
         self._best.save()
+        self._save_graph(weights)
         if weights is run.model.reported:
             (folder / LAST_FILE).unlink(missing_ok=True)
         else:
@@ -95,6 +100,17 @@ class ResultFiles:
         self._network.load(weights)
         results = json.loads((folder / summary.FILE).read_text())
         return Result(self._network.module.eval(), results)
+
+    def _save_graph(self, weights: Weights) -> None:
+        """Store a user's own model as a graph, which is checked on these weights."""
+        if not (self._keeps_graph and self._spec.schema):
+            return
+        from fedmq.models.storing import checked_graph
+
+        tensors = self._run.model.layout.tensors_of(weights)
+        graph = checked_graph(self._spec.task.model, self._spec.schema, tensors)
+        save_graph(self._run.store.folder, graph)
+        self._keeps_graph = graph is not None
 
     def _threshold(self, weights: Weights) -> float | None:
         """From the devices' histograms of scores, or with none from the validation data."""
