@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedmq.models.deployed import Deployed
-from fedmq.models.graphs import ExportError
+from fedmq_aggregator.graphs import ExportError
 from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.packing import Array
 

@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fedmq.models.comparison import compare, first_line
 from fedmq.models.deployed import Deployed
-from fedmq.models.graphs import ExportError
 from fedmq.models.standalone import standalone
 from fedmq.models.stored_graph import StoredGraph
+from fedmq_aggregator.graphs import ExportError
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 from fedmq_shared.torch.state import storable

@@ -15,11 +15,11 @@ from onnx import helper
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedmq.models.graphs import ExportError
-from fedmq.models.graphs.tracing import Named, trace
-from fedmq_client.onnx.bundle import Graph
-from fedmq_client.onnx.inspection import inspect_graph
-from fedmq_client.onnx.session import Session
+from fedmq_aggregator.graphs import ExportError
+from fedmq_aggregator.graphs.tracing import Named, trace
+from fedmq_shared.graphs.bundle import Graph
+from fedmq_shared.graphs.inspection import inspect_graph
+from fedmq_shared.graphs.session import Session
 from fedmq_shared.tensors.packing import Array, Tensors
 from fedmq_shared.torch.nested import main_output
 from fedmq_shared.torch.state import distinct_state
