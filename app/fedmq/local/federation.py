@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from fedmq.runtime.privacy import check_accounts, check_public_validation
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_spec import ServerSpec, named_spec
 from fedmq.simulator.simulation import ClientSpec, Simulation, open_simulation
@@ -45,6 +46,8 @@ class Federation:
 
     @classmethod
     def of(cls, spec: ServerSpec, shards: Sequence[Dataset], settings: Settings) -> "Federation":
+        if settings.epsilon and settings.out:
+            check_accounts(settings.out)
         settings = revised(settings, clients=len(shards))
         dealt = digest_of(*(shard.fingerprint().encode() for shard in shards)).hex()
         spec = replace(spec, identity={**spec.identity, "the clients' data": dealt})
@@ -55,6 +58,7 @@ class Federation:
         """The federation of the data set and the model that the settings name."""
         if settings.dataset == "none":
             raise InputError("Only `fedmq aggregator` can do without data. Name a --dataset.")
+        check_public_validation(settings)
         split = Split(settings, legacy=is_legacy(settings.out))
         settings = revised(settings, partition=split.partition)
         names, spec = split.client_names(), named_spec(split, settings)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from fedmq.models.registry import named_task
+from fedmq.runtime.privacy import check_public_validation
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import aggregate, show_key
 from fedmq.runtime.server_spec import ServerSpec, named_spec
@@ -40,9 +41,10 @@ def serve(settings: Settings) -> Result:
         validation = records.examples(schema) if records else None
         spec = ServerSpec(named_task(settings, schema), validation, schema=schema)
     else:
+        check_public_validation(settings)
         split = Split(settings, legacy=legacy)
         if settings.dataset not in NAMES:
-            schema, settings = _negotiate(split.schema, settings)
+            schema, settings = _negotiate(split.public_schema(), settings)
             split.adopt(schema)
         spec = named_spec(split, settings)
     return aggregate(spec, settings)

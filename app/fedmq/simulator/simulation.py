@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmq.runtime.privacy import choose_noise, is_noise_seeded
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
@@ -21,6 +22,7 @@ from fedmq_client.policy.interfaces import Policy
 from fedmq_client.runtime.app import ClientApp
 from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.runtime.profiles import ClientProfile
+from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_client.state_store import StateStore, StoredReceipt
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError
@@ -70,17 +72,20 @@ class ClientSpec(NamedTuple):
 class Device:
     """A simulated device. Each boot starts a new client process on the same stored state."""
 
-    def __init__(self, spec: ClientSpec, settings: Settings, host: Host, key: bytes) -> None:
+    def __init__(self, spec: ClientSpec, server: ServerApp, host: Host) -> None:
         self.trainer = spec.equipment.learner.trainer
         self.status = DeviceStatus()
         """What its sensors read, apart from the time."""
         self.name = spec.profile.name
         self.host = host
         self.store = LazyStateStore(spec.home)
+        # Written at once, since a simulation that is killed can be resumed.
+        self._privacy_store = PrivacyStore([spec.home] if spec.home else [])
+        self._seeds_noise = is_noise_seeded(server.run)
         self._spec = spec
         self.app: ClientApp | None = None
-        self._settings = settings
-        self.verifier = Verifier(key, settings.federation)
+        self._settings = server.settings
+        self.verifier = Verifier(server.public_key, server.settings.federation)
         self._boots = 0
 
     def boot(self) -> None:
@@ -94,6 +99,8 @@ class Device:
             store=self.store,
             sensors=lambda: self.status._replace(hour=int(self.host.now // 3600)),
             instance=self._boots,
+            privacy_store=self._privacy_store,
+            seeds_noise=self._seeds_noise,
         )
         self.host.boot(self.app.node, self.app.will)
 
@@ -115,12 +122,13 @@ class Simulation:
         self.clock = clock or Clock()
         self.network = SimulatedBroker(self.clock)
         self.server_host = Host(self.network, None, SERVER)
+        choose_noise(server.run)
         self.devices = []
         for spec in clients:
             host = Host(
                 self.network, workers, Hardware(speed=Hardware.speed / spec.profile.slowdown)
             )
-            self.devices.append(Device(spec, server.settings, host, server.public_key))
+            self.devices.append(Device(spec, server, host))
         if server.settings.changing:
             self._vary_conditions()
 

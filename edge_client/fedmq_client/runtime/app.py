@@ -1,8 +1,9 @@
 """Puts a client together, for a device or for the simulator, and runs it against a broker."""
 
+import logging
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
@@ -19,19 +20,23 @@ from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.client import Client
 from fedmq_client.session.device_source import DeviceSource
 from fedmq_client.session.privacy import PrivacyAccount
+from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_client.state_store import StateStore
+from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.storage import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
-from fedmq_shared.user_state import state_folder
+
+log = logging.getLogger("fedmq.client")
 
 
 class ClientApp:
     """A client with its policy and its node.
 
-    `schema_run` is the run that its schema or its model came from, if either did. A simulated
-    client has no `privacy_store` of its own, and seeds its noise.
+    `schema_run` is the run that its schema or its model came from, if either did. Only a
+    simulation may ask for `seeds_noise`.
     """
 
     def __init__(
@@ -45,7 +50,8 @@ class ClientApp:
         store: StateStore,
         sensors: Callable[[], DeviceStatus],
         instance: int,
-        privacy_store: StateStore | None = None,
+        privacy_store: PrivacyStore | None = None,
+        seeds_noise: bool = False,
         schema_run: bytes | None = None,
     ) -> None:
         trainer = equipment.learner.trainer
@@ -56,9 +62,9 @@ class ClientApp:
         )
         privacy = PrivacyAccount(
             settings.privacy_budget,
-            privacy_store or store,
+            privacy_store or PrivacyStore(),
             equipment.open_accountant,
-            seeds_noise=privacy_store is None,
+            seeds_noise=seeds_noise,
         )
         keep = equipment.keep if settings.wants_final_model else None
         source = DeviceSource(equipment.learner, privacy, store, training, keep)
@@ -70,7 +76,8 @@ class ClientApp:
 def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
     """Check what a client needs before it connects, and keep others out of its folder.
 
-    Gives the settings with the device's name, and the check of its aggregator's signatures.
+    Gives the settings with the device's name and its owner's privacy budget, and the check of its
+    aggregator's signatures.
     """
     Endpoint.parse(settings.broker, settings.credentials)
     warn_of_missing_sensors(settings.min_battery, settings.max_temperature)
@@ -80,7 +87,30 @@ def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
             stack.enter_context(sole_use_of(settings.out))
         settings = with_name(settings)
         keep_name(settings)
-        yield settings, Trust(settings).verifier
+        yield _with_kept_budget(settings), Trust(settings).verifier
+
+
+def _with_kept_budget(settings: Settings) -> Settings:
+    """The settings with the budget that the owner gives now, or else the one given last."""
+    assert settings.name
+    with closing(PrivacyStore.of_device(settings.name, settings.out)) as account:
+        if not (account.exists or settings.epsilon):
+            return settings
+        account.claim()
+        if account.is_budget_unknown and not settings.is_given("epsilon"):
+            raise InputError(
+                f"{settings.name} has trained privately, and its account does not say whether its "
+                "owner set a budget. Start it once with its --epsilon, or with --epsilon none to "
+                "let runs train it in the clear."
+            )
+        if kept := account.budget:
+            unset = {k: v for k, v in kept._asdict().items() if not settings.is_given(k)}
+            settings = revised(settings, **unset)
+        account.set_budget(settings.privacy_budget)
+    if settings.epsilon:
+        text = "The budget of ε = %g and δ = %g stays with %s, until --epsilon none lifts it."
+        log.info(text, settings.epsilon, settings.delta, settings.name)
+    return settings
 
 
 def drive_client(
@@ -92,24 +122,23 @@ def drive_client(
 ) -> None:
     """Run a client against a real broker, until the run finishes."""
     profile = profile_of(settings)
-    app = ClientApp(
-        equipment,
-        profile.name,
-        settings,
-        verifier,
-        policy=owners_policy(settings, objects or {}),
-        store=StateStore(settings.out),
-        sensors=Sensors(),
-        instance=secrets.randbits(32),
-        privacy_store=StateStore(
-            settings.out or state_folder() / settings.federation / profile.name
-        ),
-        schema_run=schema_run,
-    )
-    endpoint = Endpoint.parse(settings.broker, settings.credentials)
-    driver = LiveDriver(app.node, endpoint, keepalive=settings.keepalive, will=app.will)
-    driver.slowdown = profile.slowdown
-    try:
-        driver.run(on_leaving=app.client.interrupt)
-    finally:
-        app.client.save()
+    with closing(PrivacyStore.of_device(profile.name, settings.out)) as account:
+        app = ClientApp(
+            equipment,
+            profile.name,
+            settings,
+            verifier,
+            policy=owners_policy(settings, objects or {}),
+            store=StateStore(settings.out),
+            sensors=Sensors(),
+            instance=secrets.randbits(32),
+            privacy_store=account,
+            schema_run=schema_run,
+        )
+        endpoint = Endpoint.parse(settings.broker, settings.credentials)
+        driver = LiveDriver(app.node, endpoint, keepalive=settings.keepalive, will=app.will)
+        driver.slowdown = profile.slowdown
+        try:
+            driver.run(on_leaving=app.client.interrupt)
+        finally:
+            app.client.save()

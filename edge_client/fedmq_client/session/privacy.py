@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedmq_client.interfaces import Accountant, PrivateSteps, examples_per_round
-from fedmq_client.state_store import StateStore
+from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_shared.config.presets import PRIVATE
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import PrivacyBudget, TrainConfig, Welcome
@@ -29,13 +29,13 @@ class PrivacyAccount:
     """Plans and charges a device's rounds. With no budget on either side, it stays out of the way.
 
     `open_accountant` raises `InputError` if this device cannot train this model privately. Without
-    it, the device has no DP-SGD at all.
+    it, the device has no DP-SGD at all. With `seeds_noise`, the ε is only simulated.
     """
 
     def __init__(
         self,
         own: PrivacyBudget | None,
-        store: StateStore,
+        store: PrivacyStore,
         open_accountant: Callable[[], Accountant] | None,
         *,
         seeds_noise: bool = False,
@@ -46,17 +46,19 @@ class PrivacyAccount:
         self._own = own
         self._store = store
         self._open_accountant = open_accountant
-        self._history: list[PrivateSteps] = []
         self._plans: dict[tuple[float, int], PrivateSteps] = {}
+        store.read()
         self._adopt(None)
-        saved = store.load("privacy", vital=True)
-        self.spent: float | None = saved["epsilon"].item() if saved else None
+
+    @property
+    def spent(self) -> float | None:
         """The ε spent in all runs so far."""
+        return self._store.epsilon
 
     def enter(self, welcome: Welcome) -> None:
         self._plans.clear()
         self._adopt(welcome.privacy)
-        if self.budget is None and self.spent is not None:
+        if self.budget is None and self._store.history:
             log.warning(
                 "This run is not private, though an earlier one was. --epsilon forbids that."
             )
@@ -82,7 +84,8 @@ class PrivacyAccount:
         batch = min(config.batch_size, examples)
         key = batch / examples, max(1, round(examples_per_round(examples, config) / batch))
         if key not in self._plans:
-            needed, fresh = (self._least_noise(h, *key, rounds_left) for h in (self._history, []))
+            history = self._store.history
+            needed, fresh = (self._least_noise(h, *key, rounds_left) for h in (history, []))
             self._plans[key] = PrivateSteps(min(needed, MAX_EXTRA_NOISE * fresh), *key)
         return self._plans[key]
 
@@ -90,21 +93,16 @@ class PrivacyAccount:
         """The share of the remaining rounds that the budget pays for."""
         if plan is None:
             return 1.0
-        joins = range(1, rounds_left + 1)
-        return _count_true(joins, lambda n: self._fits(self._history, plan, n)) / rounds_left
+        joins, history = range(1, rounds_left + 1), self._store.history
+        return _count_true(joins, lambda n: self._fits(history, plan, n)) / rounds_left
 
     def charge(self, plan: PrivateSteps) -> None:
         """Add a round to the account, on disk. It must come before the training."""
-        if not self._fits(self._history, plan, 1):
+        history = self._store.history
+        if not self._fits(history, plan, 1):
             raise InputError("This round would overspend the privacy budget.")
-        history = self._history.copy()
-        if history and history[-1][:2] == plan[:2]:
-            plan = plan._replace(steps=history.pop().steps + plan.steps)
         assert self.budget
-        history.append(plan)
-        spent = self._accountant.epsilon(history, self.budget.delta)
-        self._store.save("privacy", {"history": np.array(history), "epsilon": np.array(spent)})
-        self._history, self.spent = history, spent
+        self._store.add(plan, self._accountant.epsilon([*history, plan], self.budget.delta))
 
     def _adopt(self, asked: PrivacyBudget | None) -> None:
         budgets = [budget for budget in (self._own, asked) if budget]
@@ -117,8 +115,9 @@ class PrivacyAccount:
                 "budget. Use `fedmq client`, with the privacy extra."
             )
         self._accountant = self._open_accountant()
-        rows = self._store.load("privacy", vital=True).get("history", np.empty((0, 3))).tolist()
-        self._history = [PrivateSteps(noise, rate, int(steps)) for noise, rate, steps in rows]
+        self._store.claim()
+        if history := self._store.history:
+            self._store.epsilon = self._accountant.epsilon(history, self.budget.delta)
 
     def _fits(self, history: list[PrivateSteps], plan: PrivateSteps, rounds: int) -> bool:
         assert self.budget

@@ -17,7 +17,7 @@ from fedmq.local.federation import Federation
 from fedmq.reporting.tabulate import markdown, mean_and_std
 from fedmq_client.interfaces import TrainRequest
 from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.state_store import StateStore
+from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_client.torch.private.gradients import CLIPPING_NORM
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.settings import Settings
@@ -137,7 +137,7 @@ def lower_bound(settings: Settings, seed: int, has_noise: bool) -> float:
         lambda: torch.nn.Linear(CANARIES, 1, bias=False), lambda out, _: -10 * out.mean()
     )
     trainer = TorchTrainer(task, data, "cpu")
-    account = PrivacyAccount(settings.privacy_budget, StateStore(None), trainer.open_accountant)
+    account = PrivacyAccount(settings.privacy_budget, PrivacyStore(), trainer.open_accountant)
     plan = account.plan(len(data), settings.config, settings.rounds)
     assert plan
     plan = plan._replace(noise_multiplier=plan.noise_multiplier * has_noise)

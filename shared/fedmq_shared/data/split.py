@@ -94,15 +94,20 @@ class Split:
     def shard(self, index: int, clients: int) -> ArrayDataset:
         return self._pool.subset(self._rows(clients)[index])
 
-    def _own_schema(self) -> Schema:
-        """Under a privacy budget the scaling comes from the validation data, not the devices'."""
+    def public_schema(self) -> Schema:
+        """The schema of data from a path, scaled by no row that a device may have a budget for."""
         classes, validation = self._settings.classes, self._validation_records
-        if not self._settings.epsilon:
-            return self._records.described(self._parts.train, classes)
-        if not validation:
-            return self._records.described(self._parts.validation, classes)
         names = self._records.described(None, classes).without_scaling()
-        return agreed({"--dataset": names, "--validation": validation.described()})
+        if validation:
+            return agreed({"--dataset": names, "--validation": validation.described()})
+        if self._settings.epsilon:
+            return names
+        return self._records.described(self._parts.validation, classes)
+
+    def _own_schema(self) -> Schema:
+        if self._settings.epsilon:
+            return self.public_schema()
+        return self._records.described(self._parts.train, self._settings.classes)
 
     def _group_codes(self) -> Array:
         if self._groups is None:

@@ -23,7 +23,7 @@ from fedmq_shared.protocol import messages, wire
 from fedmq_shared.schema import Schema
 from fedmq_shared.torch.datasets import as_dataset
 
-PRIVATE = {"epsilon": 3, "batch_size": 20, "learning_rate": 0.5}
+PRIVATE = {"epsilon": 3, "batch_size": 20, "learning_rate": 0.5, "seed": 0}
 
 
 def second_opinion(history, delta=1e-5):

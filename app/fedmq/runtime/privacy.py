@@ -1,0 +1,59 @@
+"""What the aggregator's side must see to, so that the ε it reports is true of the saved model."""
+
+from pathlib import Path
+
+from fedmq_aggregator.records import simulated_run_id
+from fedmq_aggregator.server.run import Run
+from fedmq_aggregator.storage.database import Database
+from fedmq_client.session.privacy_store import FILE
+from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.named import NAMES
+from fedmq_shared.errors import InputError
+
+_SEEDED = "is_noise_seeded"
+
+
+def check_public_validation(settings: Settings) -> None:
+    """Refuse to take a private run's validation data from the file that it is to protect."""
+    if not settings.epsilon or settings.dataset in NAMES:
+        return
+    if settings.validation:
+        private = Path(settings.dataset).expanduser().resolve()
+        public = settings.validation.expanduser().resolve()
+        if not (public.is_relative_to(private) or private.is_relative_to(public)):
+            return
+    raise InputError(
+        f"Under --epsilon, no part of {settings.dataset} may scale the inputs or steer the run, "
+        "since the model would reveal it. Name a few rows that are not private, kept apart from "
+        "it, with --validation."
+    )
+
+
+def check_accounts(out: Path) -> None:
+    """Refuse to resume a run on one machine if its clients would spend their budgets again."""
+    for file in (*out.glob("run.sqlite"), *out.glob("sites/*/run.sqlite")):
+        with Database(file.parent, read_only=True) as database:
+            clients = database.state().clients
+        for name, client in clients.items():
+            account = out / "clients" / name / FILE
+            if client.epsilon and not (account.exists() or (out / "sites" / name).exists()):
+                raise InputError(
+                    f"{account} is missing, and must not start afresh. Restore it from a copy, "
+                    "or choose another --out."
+                )
+
+
+def choose_noise(run: Run) -> None:
+    """Have a new private simulation seed its noise if it is given a seed. A resumed one goes on."""
+    database = run.store.database
+    if run.settings.epsilon and not run.state.begun and database.fact(_SEEDED) is None:
+        with database.transaction():
+            database.set_fact(_SEEDED, run.settings.is_given("seed"))
+
+
+def is_noise_seeded(run: Run) -> bool:
+    """Whether the run's ε is only simulated, since whoever knows the seed can remove the noise."""
+    is_seeded = run.store.database.fact(_SEEDED)
+    if is_seeded is None:  # a simulation that did not record it always seeded its noise
+        return bool(run.settings.epsilon) and run.id == simulated_run_id(run.settings.seed)
+    return bool(is_seeded)
