@@ -41,13 +41,16 @@ def simulate(
     in that folder, and the same call resumes it.
     """
     from fedmq.local.federation import Federation
-    from fedmq_shared.torch.datasets import as_dataset
+    from fedmq_shared.torch.datasets import as_dataset, without_shared_rows
 
     resolved, objects = _resolved(roles.SIMULATION, settings, out=out)
     if not isinstance(clients, Sequence) or not clients:
         raise InputError("clients takes a list of data sets, one for each client.")
     shares = [as_dataset(data, f"clients[{index}]", task) for index, data in enumerate(clients)]
-    return Federation.of(_spec(task, validation, test, objects), shares, resolved).simulate()
+    spec = _spec(task, validation, test, objects)
+    if resolved.epsilon:
+        shares = without_shared_rows(shares, spec.validation)
+    return _with_warnings(Federation.of(spec, shares, resolved).simulate())
 
 
 def run_aggregator(
@@ -64,7 +67,7 @@ def run_aggregator(
 
     resolved, objects = _resolved(roles.AGGREGATOR, settings, broker=broker, out=out)
     show_key(resolved)
-    return aggregate(_spec(task, validation, test, objects), resolved)
+    return _with_warnings(aggregate(_spec(task, validation, test, objects), resolved))
 
 
 def run_client(
@@ -83,6 +86,8 @@ def run_client(
     from fedmq.runtime.clients import take_part
     from fedmq_shared.torch.datasets import as_dataset
 
+    if settings.get("epsilon") is None:  # only the word "none" lifts an owner's budget
+        settings.pop("epsilon", None)
     resolved, objects = _resolved(roles.CLIENT, settings, name=name, broker=broker, out=out)
     return take_part(task, as_dataset(data, "data", task), resolved, objects)
 
@@ -111,6 +116,13 @@ def _resolved(
         )
     texts, objects = split_objects(settings)
     return resolve(texts | {k: v for k, v in named.items() if v is not None}, role=role), objects
+
+
+def _with_warnings(result: Result) -> Result:
+    from fedmq.reporting.progress import warn_of_result
+
+    warn_of_result(result.summary)
+    return result
 
 
 def _spec(task: Task, validation: Any, test: Any, objects: Objects) -> ServerSpec:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.tensors.packing import Array, raw_bytes
 
@@ -54,6 +55,20 @@ class Dataset(ABC):
         """The rows that hold NaN or infinity. File readers leave none."""
         return np.array([], int)
 
+    def repeats(self) -> Array:
+        """The mask of the examples to leave out, so that no row of the user's data is in two."""
+        return np.zeros(len(self), bool)
+
+    def without_repeats(self) -> "Dataset":
+        """The examples for DP-SGD: to protect one of these is to protect each row in it."""
+        repeats = self.repeats()
+        if repeats.all():
+            raise InputError(
+                "Under a privacy budget no two examples may share a row, which leaves this client "
+                "none. Give it more data, or lower --window."
+            )
+        return self.subset(np.flatnonzero(~repeats)) if repeats.any() else self
+
     def subset(self, rows: Array) -> "Dataset":
         return _Subset(self, rows)
 
@@ -84,6 +99,9 @@ class _Subset(Dataset):
     def nonfinite_rows(self) -> Array:
         return np.flatnonzero(np.isin(self._rows, self._whole.nonfinite_rows()))
 
+    def repeats(self) -> Array:
+        return self._whole.repeats()[self._rows]
+
 
 class _Relabelled(Dataset):
     """Another data set's inputs, with fixed labels of its own."""
@@ -98,23 +116,36 @@ class _Relabelled(Dataset):
     def nonfinite_rows(self) -> Array:
         return self._source.nonfinite_rows()
 
+    def repeats(self) -> Array:
+        return self._source.repeats()
+
 
 class ArrayDataset(Dataset):
     """Inputs kept in their compact stored type, and standardised a batch at a time."""
 
     def __init__(
-        self, values: Array, labels: Array, mean: Array | float = 0.0, spread: Array | float = 1.0
+        self,
+        values: Array,
+        labels: Array,
+        mean: Array | float = 0.0,
+        spread: Array | float = 1.0,
+        repeats: Array | None = None,
     ) -> None:
         super().__init__(labels)
         self.values = values
         self.mean = np.asarray(mean, np.float32)
         self.spread = np.asarray(spread, np.float32)
+        self._repeats = super().repeats() if repeats is None else repeats
 
     def batch(self, rows: Array) -> tuple[Array, Array]:
         return (self.values[rows].astype(np.float32) - self.mean) / self.spread, self.labels[rows]
 
+    def repeats(self) -> Array:
+        return self._repeats
+
     def subset(self, rows: Array) -> "ArrayDataset":
-        return ArrayDataset(self.values[rows], self.labels[rows], self.mean, self.spread)
+        values, labels = self.values[rows], self.labels[rows]
+        return ArrayDataset(values, labels, self.mean, self.spread, self._repeats[rows])
 
     def input_digest(self) -> str:
         return digest_of(raw_bytes(self.values)).hex()
@@ -129,9 +160,14 @@ class Unlabelled(ArrayDataset):
     has_plain_labels = False
 
     def __init__(
-        self, values: Array, mean: Array, spread: Array, is_anomaly: Array | None = None
+        self,
+        values: Array,
+        mean: Array,
+        spread: Array,
+        is_anomaly: Array | None = None,
+        repeats: Array | None = None,
     ) -> None:
-        super().__init__(values, np.zeros(len(values), np.float32), mean, spread)
+        super().__init__(values, np.zeros(len(values), np.float32), mean, spread, repeats)
         self.is_anomaly = is_anomaly
 
     def batch(self, rows: Array) -> tuple[Array, Array]:
@@ -140,4 +176,4 @@ class Unlabelled(ArrayDataset):
 
     def subset(self, rows: Array) -> "Unlabelled":
         known = None if self.is_anomaly is None else self.is_anomaly[rows]
-        return Unlabelled(self.values[rows], self.mean, self.spread, known)
+        return Unlabelled(self.values[rows], self.mean, self.spread, known, self._repeats[rows])

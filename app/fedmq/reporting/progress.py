@@ -12,6 +12,8 @@ from fedmq_shared.config.units import format_size
 log = logging.getLogger("fedmq")
 
 _MAX_NAMES = 10
+_ROUNDING = 1e-6  # scores are worked out in 32 bits
+_SEEDED = "The seed gives the noise away, so the model is not private. Give none for one that is."
 
 
 @contextmanager
@@ -89,16 +91,39 @@ def show_end(summary: Mapping[str, Any], folder: object) -> None:
     _show_devices(summary)
     if summary.get("model_round", rounds := len(summary["rounds"])) != rounds:
         log.info("The model of round %d is kept, as the last is worse.", summary["model_round"])
-    metric = summary.get("test_metric") or metric
+    metric, verdict = summary.get("test_metric") or metric, _against_guessing(summary)
     log.info(
-        "%s after %d round%s, %s and %.1f s. Results are in %s.",
+        "%s after %d round%s, %s and %.1f s. Results are in %s.%s",
         "Finished" if plain is None else f"Test {metric} {_format_score(plain, metric)}",
         len(summary["rounds"]),
         "" if len(summary["rounds"]) == 1 else "s",
         format_size(summary["bytes_up"] + summary["bytes_down"]),
         summary["seconds"],
         folder,
+        f" {verdict}" if verdict else "",
     )
+
+
+def warn_of_result(summary: Mapping[str, Any]) -> None:
+    """Warn a program, which sees no last lines, of a result that is less than it seems."""
+    if summary.get("epsilon_is_simulated"):
+        log.warning("The ε is simulated. %s", _SEEDED)
+    if verdict := _against_guessing(summary):
+        log.warning("%s", verdict)
+
+
+def _against_guessing(summary: Mapping[str, Any]) -> str | None:
+    """A sentence, if the model is no better than guessing the commonest class."""
+    scores = [row["accuracy"] for row in summary["rounds"]] + [summary.get("device_accuracy")]
+    best = max((score for score in scores if score is not None), default=None)
+    for score, baseline, verb, part in (
+        (best, summary.get("baseline_accuracy"), "never beat", "held-out"),
+        (summary["test_accuracy"], summary.get("test_baseline_accuracy"), "does not beat", "test"),
+    ):
+        if score is not None and baseline is not None and score <= baseline + _ROUNDING:
+            guess = f"guessing the commonest class ({baseline:.1%} on the {part} data)"
+            return f"The model {verb} {guess}."
+    return None
 
 
 def _show_devices(summary: Mapping[str, Any]) -> None:
@@ -116,7 +141,10 @@ def _show_devices(summary: Mapping[str, Any]) -> None:
         text = "The mean device scores %s with its personal model, %s with the global, %s alone."
         log.info(text, *(_format_score(mean, metric) for mean in means))
     if spent := [client["epsilon"] for client in clients if client["epsilon"] is not None]:
-        log.info("The most privacy that a device has spent is ε = %.3g.", max(spent))
+        if summary.get("epsilon_is_simulated"):
+            log.info("The largest simulated ε of a device is %.3g. %s", max(spent), _SEEDED)
+        else:
+            log.info("The most privacy that a device has spent is ε = %.3g.", max(spent))
 
 
 def _format_score(score: float | None, metric: str) -> str:

@@ -1,7 +1,7 @@
 """A user's data from Python as a `Dataset`, and any data set's batches as tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from fedmq_shared.tensors.packing import Array, raw_bytes
 from fedmq_shared.torch.items import IGNORED_LABEL, collate, snapshot, split_item
 from fedmq_shared.torch.nested import describe, tensors_in
 from fedmq_shared.torch.process import all_seeded
-from fedmq_shared.torch.sources import rows_at_once, source_of
+from fedmq_shared.torch.sources import row_keys, rows_at_once, source_of
 from fedmq_shared.torch.state import to_numpy
 from fedmq_shared.torch.task import Task
 
@@ -37,6 +37,27 @@ def as_dataset(data: Any, name: str, task: Task) -> Dataset:
     except Exception as error:  # it is the user's code, and may raise anything
         kind = "" if type(error) in (TypeError, ValueError) else f"{type(error).__name__}: "
         raise InputError(f"Cannot read {name}: {kind}{str(error).rstrip('.')}.") from error
+
+
+def without_shared_rows(shares: Sequence[Dataset], public: Dataset | None) -> list[Dataset]:
+    """The clients' data, with each row left to the first that has it, unless it is `public`.
+
+    Each client has a budget of its own, so a row that two had would get twice the ε.
+    """
+    seen = set(public.row_keys()) if isinstance(public, TorchDataset) else set()
+    own_shares = []
+    for share in shares:
+        if isinstance(share, TorchDataset):
+            repeats = _repeats(share.row_keys(), seen)
+        else:
+            repeats = share.repeats()
+        if repeats.all():
+            raise InputError(
+                f"Every row of {share.name} is also in the validation data or an earlier "
+                "client's, so epsilon would not hold for it. Give each its own rows."
+            )
+        own_shares.append(share.subset(np.flatnonzero(~repeats)) if repeats.any() else share)
+    return own_shares
 
 
 def read_batch(data: Dataset, rows: Array) -> tuple[Any, Any]:
@@ -84,6 +105,12 @@ class TorchDataset(Dataset):
 
     def nonfinite_rows(self) -> Array:
         return np.array(self._nonfinite, int)
+
+    def row_keys(self) -> list[Hashable]:
+        return row_keys(self._items)
+
+    def repeats(self) -> Array:
+        return _repeats(self.row_keys(), set())
 
     def fingerprint(self) -> str:
         """Identify the data on resume, leaving out labels that differ at each reading."""
@@ -137,6 +164,15 @@ class TorchDataset(Dataset):
             batches = (self._read(rows)[0] for rows in self._scan_batches())
             parts = [digest_of(raw_bytes(to_numpy(t))) for b in batches for t in tensors_in(b)]
         return digest_of(*parts).hex()
+
+
+def _repeats(keys: Sequence[Hashable], seen: set[Hashable]) -> Array:
+    """The mask of the keys that came before, or are in `seen`, to which it adds them."""
+    repeats = np.zeros(len(keys), bool)
+    for index, key in enumerate(keys):
+        repeats[index] = key in seen
+        seen.add(key)
+    return repeats
 
 
 def _from_numpy(part: Any) -> Any:

@@ -1,6 +1,6 @@
 """The forms in which users hold data, each turned into items that are read by number."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from fedmq_shared.torch.items import snapshot
+from fedmq_shared.torch.items import snapshot, split_item
 from fedmq_shared.torch.nested import map_leaves
 from fedmq_shared.torch.notices import warn_once
 from fedmq_shared.torch.process import all_seeded
@@ -55,6 +55,38 @@ def rows_at_once(items: Any, rows: list[int]) -> tuple[Tensor, ...] | None:
         return None
     index = torch.tensor(rows)
     return tuple(tensor[index].contiguous() for tensor in items.tensors)
+
+
+def row_keys(items: Any) -> list[Hashable]:
+    """A key for each item, which is the same wherever one row of the user's data comes again."""
+    if isinstance(items, torch_data.Subset):
+        keys = row_keys(items.dataset)
+        return [keys[int(index)] for index in items.indices]
+    if isinstance(items, torch_data.ConcatDataset):
+        return [key for part in items.datasets for key in row_keys(part)]
+    if isinstance(items, torch_data.TensorDataset) and all(map(_is_dense, items.tensors)):
+        inputs = items.tensors[:-1] or items.tensors
+        return list(zip(*map(_row_addresses, inputs), strict=True))
+    if type(items) in (list, tuple):
+        return list(map(_item_address, items))
+    return [(id(items), index) for index in range(len(items))]
+
+
+def _row_addresses(tensor: Tensor) -> list[int]:
+    """Where each row begins in memory, which is the same in every slice of a tensor."""
+    start, step = tensor.data_ptr(), tensor.stride(0) * tensor.element_size()
+    return [start + row * step for row in range(len(tensor))]
+
+
+def _item_address(item: Any) -> Hashable:
+    inputs = split_item(item)[0]
+    if _is_dense(inputs):
+        return (inputs.data_ptr(),)
+    return (inputs.ctypes.data,) if isinstance(inputs, np.ndarray) else id(item)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 def _from_loader(loader: "torch_data.DataLoader[Any]") -> Source:
