@@ -16,18 +16,37 @@ MODEL_FILE = "model.safetensors"
 GRAPH_FILE = "graph.onnx"
 SCHEMA_FILE = "schema.json"
 SETTINGS_FILE = "settings.toml"
+DESCRIBING_FILES = (GRAPH_FILE, SCHEMA_FILE, SETTINGS_FILE)
 
 
-def save_model(folder: Path, layout: Layout, weights: Weights, name: str = MODEL_FILE) -> str:
-    """Write `weights` as `load_state_dict` takes them. Returns their digest."""
+def save_model(
+    folder: Path, layout: Layout, weights: Weights, name: str = MODEL_FILE, *, run: bytes = b""
+) -> str:
+    """Write `weights` as `load_state_dict` takes them. Returns their digest.
+
+    A client's folder sees many runs, so its model names its `run`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    return storage.write_tensors(folder / name, layout.tensors_of(weights))
+    notes = {"run": run.hex()} if run else {}
+    return storage.write_tensors(folder / name, layout.tensors_of(weights), notes=notes)
+
+
+def run_of_model(folder: Path) -> bytes | None:
+    """The run that the model in a client's folder names, if it names one."""
+    run = storage.read_notes(folder / MODEL_FILE).get("run")
+    return bytes.fromhex(run) if run else None
+
+
+def remove_model(folder: Path) -> None:
+    """Remove the weights, and then the files that describe them."""
+    for name in (MODEL_FILE, *DESCRIBING_FILES):
+        storage.remove(folder / name)
 
 
 def save_graph(folder: Path, graph: bytes | None) -> None:
     """Write the graph of a user's own model. With none, remove any that other code left."""
     if graph is None:
-        (folder / GRAPH_FILE).unlink(missing_ok=True)
+        storage.remove(folder / GRAPH_FILE)
         return
     with replacing(folder / GRAPH_FILE) as stream:
         stream.write(graph)

@@ -4,9 +4,10 @@ import errno
 import logging
 import os
 import re
+import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -55,6 +56,23 @@ def replacing(path: Path, *, durable: bool = True, new: bool = False) -> Iterato
             f"Cannot write {path}: {error.strerror}. What was saved before is intact; free some "
             "space or make the file writable, then run the same command again."
         ) from None
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file durably, making the folders that `target` lies in."""
+    for folder in reversed(target.parents):
+        if not folder.exists():
+            folder.mkdir(mode=0o700)
+            _sync_folder(folder.parent)
+    with source.open("rb") as original, replacing(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def remove(path: Path) -> None:
+    """Remove a file durably, if it is there."""
+    with suppress(FileNotFoundError):
+        path.unlink()
+        _sync_folder(path.parent)
 
 
 def privately(path: str, flags: int) -> int:
@@ -136,7 +154,8 @@ _RUN_FILES = re.compile(
     r"run\.sqlite.*|(model|best|last|run|policy|replica|personal|privacy)\.safetensors|(settings|tuning)\.toml"
     r"|(schema|summary|presence|finished|upstream)\.json|(broker|client|dashboard)\.log|lock"
     r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard"
-    r"|uplink|device\.name|aggregator\.pub|graph\.onnx",
+    r"|uplink|device\.name|aggregator\.pub|graph\.onnx|earlier"
+    r"|earlier/[0-9a-f]+/((model|personal)\.safetensors|settings\.toml|schema\.json|graph\.onnx)",
     re.IGNORECASE,  # as the file systems of macOS and Windows are
 )
 
@@ -152,7 +171,7 @@ def check_output(path: Path, *inputs: Path) -> None:
             if target.samefile(source):
                 raise InputError(f"{source} is an input of this command. Write to another file.")
     for spelling in (target, Path(os.path.realpath(path.parent), path.name)):
-        for folder in spelling.parents[:2]:
+        for folder in spelling.parents[:3]:
             name = spelling.relative_to(folder).as_posix()
             if _RUN_FILES.fullmatch(name) and holds_state(folder):
                 raise InputError(f"{name} belongs to the run in {folder}. Write to another file.")
@@ -193,13 +212,30 @@ def _refuse_existing(folder: Path, *names: str, writer: str) -> None:
             )
 
 
-def write_tensors(path: Path, arrays: Tensors, *, durable: bool = True, new: bool = False) -> str:
+def write_tensors(
+    path: Path,
+    arrays: Tensors,
+    *,
+    durable: bool = True,
+    new: bool = False,
+    notes: Mapping[str, str] | None = None,
+) -> str:
     """Save arrays as safetensors, with a digest of their content. Returns the digest."""
     digest = _digest(arrays)
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    metadata = {"format": str(FORMAT), "digest": digest, **(notes or {})}
     with replacing(path, durable=durable, new=new) as file:
-        file.write(safetensors.numpy.save(contiguous, {"format": str(FORMAT), "digest": digest}))
+        file.write(safetensors.numpy.save(contiguous, metadata))
     return digest
+
+
+def read_notes(path: Path) -> Mapping[str, str]:
+    """The metadata of a tensor file, which is empty if the file is missing or damaged."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError):
+        return {}
 
 
 def read_tensors(path: Path, digest: str | None = None) -> Tensors | None:

@@ -47,6 +47,8 @@ def test_one_flipped_bit_in_a_tensor_file_is_noticed(tmp_path):
         "run/checkpoints/../settings.toml",
         "run/checkpoints/000000001-step.safetensors",
         "run/clients/a/policy.safetensors",
+        "run/graph.onnx",
+        "run/clients/a/earlier/0a1b2c3d/model.safetensors",
         "linked-folder/summary.json",
         "linked-file",
         "data.csv",

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fedmq_client.interfaces import Trainer, TrainRequest, TrainResult
+from fedmq_client.session.earlier_runs import folder_of, set_aside
 from fedmq_client.state_store import StateStore
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Layout, Weights
+from fedmq_shared.tensors.packing import Tensors
 
 
 class LocalLayers:
@@ -24,9 +26,8 @@ class LocalLayers:
         self._names = [name for layer in layers for name in layout.tensors_in(layer)]
         self._store = store
         self._run = np.frombuffer(run, np.uint8)
-        saved = store.load("personal") if self._names else {}
-        is_of_this_run = np.array_equal(saved.get("run", ()), self._run)
-        self._own = {name: saved[f"own/{name}"] for name in self._names if is_of_this_run}
+        saved = _saved_layers(store, run) if self._names else {}
+        self._own = {name: saved[f"own/{name}"] for name in self._names if saved}
 
     def applied_to(self, weights: Weights) -> Weights:
         if not self._own:
@@ -39,6 +40,18 @@ class LocalLayers:
             self._own = {name: tensors[name].copy() for name in self._names}
             saved = {f"own/{name}": values for name, values in self._own.items()}
             self._store.save("personal", saved | {"run": self._run})
+
+
+def _saved_layers(store: StateStore, run: bytes) -> Tensors:
+    """The layers that the device has of this run. Those of another are set aside."""
+    if store.folder is None:
+        return {}
+    saved = store.load("personal")
+    if saved and saved["run"].tobytes() == run:
+        return saved
+    if saved:
+        set_aside(store.folder, run)
+    return StateStore(folder_of(run, store.folder)).load("personal")  # if it was here before
 
 
 def trained_alone(
