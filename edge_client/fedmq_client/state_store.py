@@ -28,16 +28,16 @@ class StateStore:
     """A client's folder, with a file for each group of arrays. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def save(self, group: str, arrays: Tensors) -> None:
-        if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            storage.write_tensors(self._folder / f"{group}.safetensors", arrays)
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            storage.write_tensors(self.folder / f"{group}.safetensors", arrays)
 
     def load(self, group: str, *, once: bool = False, vital: bool = False) -> Tensors:
         """With `once` the file is removed, and with `vital` a damaged one is not made afresh."""
-        path = self._folder / f"{group}.safetensors" if self._folder else None
+        path = self.folder / f"{group}.safetensors" if self.folder else None
         if path is None or not path.exists():
             return {}
         arrays = storage.read_tensors(path)
@@ -58,10 +58,10 @@ class StateStore:
         return saved["id"].tobytes() if "id" in saved else b""
 
     def add_receipt(self, receipt: StoredReceipt) -> None:
-        if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
             with open(
-                self._folder / RECEIPTS_FILE, "a+b", buffering=0, opener=storage.privately
+                self.folder / RECEIPTS_FILE, "a+b", buffering=0, opener=storage.privately
             ) as file:
                 file.seek(max(0, file.tell() - 1))
                 is_torn = file.read(1) not in (b"", b"\n")  # by a power cut

@@ -1,15 +1,16 @@
 """Runs a PyTorch client: on the model and data that settings name, or that a program gives."""
 
-from fedmq.models.registry import named_task
+from fedmq.models.registry import is_own_code, named_task
 from fedmq_client.runtime import joining
 from fedmq_client.runtime.app import drive_client, open_device
 from fedmq_client.runtime.equipment import equip
-from fedmq_client.runtime.final_model import FinalModelKeeper
+from fedmq_client.runtime.final_model import FinalModelKeeper, MakeGraph
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.schema import Schema
+from fedmq_shared.tensors.packing import Tensors
 from fedmq_shared.torch.model import Module, TorchModel
 from fedmq_shared.torch.process import use_threads
 from fedmq_shared.torch.task import Task
@@ -21,10 +22,21 @@ def join(settings: Settings) -> None:
     joining.join(settings, _named_trainer)
 
 
-def _named_trainer(settings: Settings, schema: Schema | None, data: Dataset) -> TorchTrainer:
+def _named_trainer(
+    settings: Settings, schema: Schema | None, data: Dataset
+) -> tuple[TorchTrainer, MakeGraph]:
     if settings.threads:
         use_threads(settings.threads)
-    return TorchTrainer(named_task(settings, schema), data, settings.device)
+    task = named_task(settings, schema)
+
+    def make_graph(tensors: Tensors) -> bytes | None:
+        if not (schema and is_own_code(settings.model)):
+            return None
+        from fedmq.models.storing import checked_graph
+
+        return checked_graph(task.model, schema, tensors)
+
+    return TorchTrainer(task, data, settings.device), make_graph
 
 
 def take_part(task: Task, data: Dataset, settings: Settings, objects: Objects) -> Module | None:

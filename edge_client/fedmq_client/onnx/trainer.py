@@ -16,7 +16,7 @@ from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.scores import finite
 from fedmq_shared.tensors.layout import Weights
-from fedmq_shared.tensors.packing import Array
+from fedmq_shared.tensors.packing import Array, Tensors
 
 
 class OnnxTrainer(LocalTrainer):
@@ -40,6 +40,10 @@ class OnnxTrainer(LocalTrainer):
     def count_classes(self) -> int:
         """How many classes the model tells apart."""
         return self._bundle.classes or 1
+
+    def graph_for(self, tensors: Tensors) -> bytes:
+        """The graph that predicts with these tensors, as with any others."""
+        return self._bundle.evaluation.onnx
 
     def initial_weights(self, seed: int) -> None:
         """Only PyTorch can rebuild version 0 from its seed."""

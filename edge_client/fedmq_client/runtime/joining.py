@@ -8,7 +8,7 @@ from fedmq_broker.mqtt.exchange import exchange
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.runtime.app import drive_client, open_device
 from fedmq_client.runtime.equipment import equip
-from fedmq_client.runtime.final_model import FinalModelKeeper
+from fedmq_client.runtime.final_model import FinalModelKeeper, MakeGraph
 from fedmq_client.runtime.own_data import Examples, OwnData, open_data
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.graphs import GraphClient
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("fedmq.client")
 
 
-NamedTrainer = Callable[[Settings, Schema | None, Dataset], "TorchTrainer"]
-"""Builds a PyTorch trainer for the model that the settings name."""
+NamedTrainer = Callable[[Settings, Schema | None, Dataset], tuple["TorchTrainer", MakeGraph]]
+"""Builds a PyTorch trainer for the model that the settings name, and the maker of its graph."""
 
 
 def join(settings: Settings, named_trainer: NamedTrainer | None = None) -> None:
@@ -107,13 +107,15 @@ class _Device:
         data, schema, settings, grown = examples
         if not settings.is_given("model"):
             settings = revised(settings, **unset_in(settings, recipe, MODEL))
+        trainer: TorchTrainer | OnnxTrainer
         if self._named_trainer and settings.model != OWN_CODE:
-            trainer: TorchTrainer | OnnxTrainer = self._named_trainer(settings, schema, data)
+            trainer, make_graph = self._named_trainer(settings, schema, data)
         else:
             fetching = GraphClient(run or b"")
             self._exchange(fetching, "fetching the model")
             trainer = OnnxTrainer(fetching.bundle, data, threads=settings.threads)
-        keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, schema))
+            make_graph = trainer.graph_for
+        keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, schema), make_graph)
         profile, holdout = profile_of(settings), settings.holdout
         equipment = equip(
             trainer, data, profile, settings, holdout=holdout, keep=keeper, grown=grown

@@ -16,8 +16,8 @@ from fedmq_shared.tensors.packing import unpack_tensors
 
 log = logging.getLogger("fedmq.client")
 
-Keep = Callable[[Weights, float | None], None]
-"""Takes the device's model, and for an anomaly detector the threshold that its own data gives."""
+Keep = Callable[[Weights, float | None, bytes], None]
+"""Takes the device's model, a detector's threshold on the device's data, and the run's id."""
 
 
 class FinalModel:
@@ -74,7 +74,7 @@ class FinalModel:
             tuning = config._replace(epochs=config.fine_tune, max_steps=None)
             own = trained_alone(trainer, own, tuning, [self._last.learning_rate], rng)
         if self._keep:
-            self._keep(own, anomaly.threshold([result.anomaly_scores]))
+            self._keep(own, anomaly.threshold([result.anomaly_scores]), self._welcome.run)
         if final.origin and self._last and learner.held_out:
             origin = trainer.layout.weights_from(unpack_tensors(final.origin))
             rates = np.linspace(self._first_rate, self._last.learning_rate, self._last.round)
