@@ -20,6 +20,8 @@ from fedmq_shared.protocol.binary import Buffer
 MAX_BYTES = 2**19
 MAX_CLASSES = 1000
 TABLE_RULES = 2
+UNNAMED = ""
+"""The only class of a device whose labels are classes, but that may name none of them."""
 
 Kind = Literal["table", "images", "arrays"]
 _Number = Annotated[float, Field(ge=-1e30, le=1e30)]
@@ -108,7 +110,7 @@ class Schema(BaseModel):
     threshold: _Number | None = None
     """The anomaly score above which an example is flagged, once a run has agreed on it."""
     is_scaled: bool = True
-    """False from a device with a privacy budget, which sends no means or standard deviations."""
+    """False if a device sends no means or standard deviations: it has a budget, or few rows."""
     table_rules: int = 1
     """The version of the rules that chose a table's columns and ordered its rows.
 
@@ -215,16 +217,12 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
     label_mean, label_spread = _pooled(
         np.array([[part.label_mean, part.label_spread] for part in parts]), counts
     )
-    names = (name for part in parts for name in part.classes)
-    classes = in_order(names) if all(part.classes for part in parts) else ()
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"The devices have over {MAX_CLASSES} classes. Check their --label.")
     return Schema(
         kind=first.kind,
         shape=(len(common) + len(words), *first.shape[1:]) if free else first.shape,
         columns=(*(first.columns[at] for at in common), *words),
         label=first.label,
-        classes=classes,
+        classes=_all_classes(parts),
         mean=(*mean.tolist(), *[0.0] * len(words)),
         spread=(*spread.clip(max=1e30).tolist(), *[1.0] * len(words)),
         label_mean=float(label_mean),
@@ -236,6 +234,21 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
         is_scaled=is_scaled,
         table_rules=first.table_rules,
     )
+
+
+def _all_classes(parts: Sequence[Schema]) -> tuple[str, ...]:
+    """The classes that any part has, or none if the labels of some part are measurements."""
+    if not all(part.classes for part in parts):
+        return ()
+    classes = in_order(name for p in parts if p.classes != (UNNAMED,) for name in p.classes)
+    if not classes:
+        raise InputError(
+            "The devices name no class, since hardly two of their rows have the same label. "
+            "Check their --label and --label-kind, or name the classes there with --classes."
+        )
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"The devices have over {MAX_CLASSES} classes. Check their --label.")
+    return classes
 
 
 def _pooled(moments: np.ndarray, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

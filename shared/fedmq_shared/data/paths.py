@@ -5,8 +5,6 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_broker_url
 from fedmq_shared.data.arrays import read_arrays
@@ -54,7 +52,7 @@ def _about_labels(records: Records) -> str:
         return "There is no label."
     what = "a number, so this is a regression"
     if isinstance(labels, Coded):
-        counts = np.bincount(labels.codes, minlength=len(labels.names))
+        counts = labels.counts()
         listed = [f"{name} ({count})" for name, count in zip(labels.names, counts, strict=True)]
         what = f"{len(listed)} classes: {', '.join(listed[:_MAX_LISTED])}"
     return f"The label{f', {records.label},' if records.label else ''} is {what}."

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,18 @@ class Coded:
     def __getitem__(self, rows: Array) -> "Coded":
         return Coded(self.codes[rows], self.names)
 
+    def counts(self) -> Array:
+        """How often each name occurs."""
+        return np.bincount(self.codes, minlength=len(self.names))
+
+
+class RowCounts(NamedTuple):
+    """A table's rows before they became windows: in all, and with each column and each class."""
+
+    total: int
+    columns: Array
+    classes: Array
+
 
 @dataclass(frozen=True)
 class Records:
@@ -71,6 +83,7 @@ class Records:
     categories: tuple[str, ...] = ()
     horizon: int = 0
     task: Literal["supervised", "anomaly"] = "supervised"
+    row_counts: RowCounts | None = None
     legacy: bool = False
     """Whether a table was read by the first rules. See `Schema.table_rules`."""
 

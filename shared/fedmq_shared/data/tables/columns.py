@@ -30,6 +30,7 @@ from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
+IDENTIFIER, TEXT = "an identifier", "text"
 _TIMESTAMP, _ROW_NUMBER, _LIST = "a timestamp", "a row number", "a list"
 _COUNTER_NAME = re.compile(r"#|index|idx|row(name|number)?s?|seq|nr|unnamed:\d+")
 _SERIES_NAME = re.compile("table|series")
@@ -69,7 +70,7 @@ def read_table(
 ) -> Table:
     """Reads the named `features`, or else all measurements; with `legacy`, by the first rules."""
     missing = Missing(settings.missing, legacy=legacy)
-    grid = _wide_grid(
+    grid = wide_grid(
         path,
         settings,
         features,
@@ -94,7 +95,7 @@ def read_table(
             f"{label!r} is the label, so it cannot be a feature. Take it out of --features, "
             "or forecast it with --horizon."
         )
-    sorter = _Sorter(grid, numbers, has_header=settings.header, legacy=legacy)
+    sorter = Sorter(grid, numbers, has_header=settings.header, legacy=legacy)
     taken = (label, group, *(each.column for each in chosen))
     left_out = {
         name: reason
@@ -153,7 +154,7 @@ class _Feature:
     is_category: bool = False
 
 
-def _wide_grid(
+def wide_grid(
     path: Path,
     settings: Data,
     features: Sequence[str],
@@ -242,7 +243,7 @@ def _cell_key(column: str, cell: str) -> int:
     return hash(f"{column}={cell}") if cell else 0
 
 
-class _Sorter:
+class Sorter:
     """Tells the columns that are not measurements, and the order in time that they give."""
 
     def __init__(self, grid: Grid, numbers: Numbers, *, has_header: bool, legacy: bool) -> None:
@@ -262,7 +263,7 @@ class _Sorter:
         if times.is_timestamp(name, self._cells[name], numbers):
             return _TIMESTAMP
         if not numbers.is_numeric(name):
-            return "text"
+            return TEXT
         values = numbers.roughly(name)
         if _COUNTER_NAME.fullmatch(column_key(name)):
             return _ROW_NUMBER
@@ -270,14 +271,14 @@ class _Sorter:
             return _ROW_NUMBER
         if times.is_clock(name, values):
             return _TIMESTAMP
-        if _IDENTIFIER_NAME.search(name) or (name == "column 1" and self._has_header):
-            return "an identifier"
+        if is_identifier(name) or (name == "column 1" and self._has_header):
+            return IDENTIFIER
         if self._legacy:
             return None
         if _counts_up(values[::-1]) and not times.is_cyclic(name, values[::-1]):
             return _ROW_NUMBER
         if _SERIES_NAME.fullmatch(column_key(name)) and _numbers_series(values):
-            return "an identifier"
+            return IDENTIFIER
         return _LIST if numbers.is_list(name) else None
 
     def is_series(self, left_out: Mapping[str, str]) -> bool:
@@ -296,6 +297,10 @@ class _Sorter:
             rows = -rows
         keys = [self._numbers.roughly(name) for name in self._parts.values()]
         return np.lexsort([rows, *reversed(times.iso_ranks(stamps) + keys)])
+
+
+def is_identifier(name: str) -> bool:
+    return bool(_IDENTIFIER_NAME.search(name))
 
 
 def _counts_up(values: Array) -> bool:
@@ -332,7 +337,7 @@ def _report(
             *(file, name, max(grid.cells[name]), name),
             extra={"about": name},
         )
-    for name in (name for name, reason in left_out.items() if reason == "text"):
+    for name in (name for name, reason in left_out.items() if reason == TEXT):
         if has_units(grid.cells[name]):
             log.warning(
                 "%s: %s is left out, since its numbers have text beside them, as in %r. Remove "

@@ -17,7 +17,7 @@ from fedmq_shared.tensors.packing import Array
 log = logging.getLogger("fedmq")
 
 _VALUE_NAMES = ("value", "val", "reading", "state")
-_NAME_NAMES = ("field", "variable", "parameter", "metric", "quantity", "measurement", "entityid")
+NAME_NAMES = ("field", "variable", "parameter", "metric", "quantity", "measurement", "entityid")
 _MAX_MEASUREMENTS = 1000
 
 
@@ -35,7 +35,7 @@ def mixed_measurements(grid: Grid, used: Sequence[str]) -> str | None:
     """A message, if one of the `used` columns seems to hold measurements of several kinds."""
     by_key = {column_key(name): name for name in grid.cells}
     values = [by_key[key] for key in _VALUE_NAMES if by_key.get(key) in used]
-    for name in (by_key[key] for key in _NAME_NAMES if values and key in by_key):
+    for name in (by_key[key] for key in NAME_NAMES if values and key in by_key):
         kinds = grid.cells[name].distinct()
         if name not in used and len(kinds) > 1:
             return (

@@ -10,12 +10,12 @@ import numpy as np
 
 from fedmq_shared.config.settings import Data
 from fedmq_shared.data.notices import Notices, held, say_once
-from fedmq_shared.data.records import Coded, Records, check_size
+from fedmq_shared.data.records import Coded, Records, RowCounts, check_size
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.labels import classes_or_numbers, coded
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import all_columns, class_key, column_key
+from fedmq_shared.schema import all_columns, category_of, class_key, column_key
 from fedmq_shared.tensors.packing import Array
 
 BLOCKS = 100
@@ -127,6 +127,8 @@ def _examples(
         groups=coded(Cells.joined(names)) if names else None,
         for_testing=np.repeat([s.lower() == "test" for s in stems], lengths) if is_split else None,
     )
+    has_label = np.concatenate([table.has_label for table in tables])
+    records = replace(records, row_counts=_row_counts(records, has_label))
     if not (settings.window or settings.horizon or tables[0].is_series):
         return records, np.arange(len(records))
     starts = np.cumsum([0, *lengths])
@@ -135,13 +137,20 @@ def _examples(
         for table, start in zip(tables, starts, strict=False)
         for run in _runs(table.order + start, records.groups)
     ]
-    has_label = np.concatenate([table.has_label for table in tables])
     if settings.horizon:
         return _forecasts(records, runs, has_label, settings)
     if in_blocks:
         length = max(len(records) // BLOCKS, MIN_WINDOWS_IN_BLOCK * (settings.window or 1))
         runs = [block for run in runs for block in np.array_split(run, max(1, len(run) // length))]
     return _windows(records, runs, has_label, settings.window, settings.window_stride)
+
+
+def _row_counts(records: Records, has_label: Array) -> RowCounts:
+    are_words = [bool(category_of(name, records.categories)) for name in records.columns]
+    filled = np.where(are_words, records.values == 1, ~np.isnan(records.values)).sum(0)
+    labels = records.labels
+    classes = labels[has_label].counts() if isinstance(labels, Coded) else np.zeros(0, int)
+    return RowCounts(len(records), filled, classes)
 
 
 def read_unlabelled(file: Path, settings: Data, *, legacy: bool) -> tuple[Records, Array]:

@@ -1,0 +1,171 @@
+"""Which columns of a device's tables a run may choose.
+
+They are those that the owner named, or else the measurements and a plausible label.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmq_shared.config.settings import Data
+from fedmq_shared.data.disclosure import MIN_REPEATS, MIN_ROWS, are_rare
+from fedmq_shared.data.records import MAX_WHOLE_CLASSES
+from fedmq_shared.data.tables import long_form
+from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.data.tables.columns import IDENTIFIER, TEXT, Sorter, is_identifier, wide_grid
+from fedmq_shared.data.tables.grid import Grid
+from fedmq_shared.data.tables.labels import USUAL_LABELS
+from fedmq_shared.data.tables.missing import Missing
+from fedmq_shared.data.tables.numbers import Numbers
+from fedmq_shared.errors import InputError
+from fedmq_shared.schema import class_key, column_key, short_key
+
+_ROWS_PER_WORD = 5
+_MAX_WORD_LENGTH = 40
+_PERSONAL_NAME = re.compile(
+    r"(first|last|full|sur|user|file|host)?name|(e?mail|ip|mac)(address)?|address|[gu]uid|badge"
+    r"|(patient|person|user|customer|employee|owner|operator|subject|account|(tele)?phone|serial)"
+    r"(name|number|no)?"
+)
+_SERIAL_NUMBER = re.compile(r"(?<![.,\d])\d{5}")
+
+
+class NotOffered(InputError):
+    """A run asks for a column that the device has, but that its owner has not offered."""
+
+
+def chosen_columns(files: Sequence[Path], owners: Data, run: Data) -> dict[str, Any]:
+    """The `label` and `features` by which to read `files` for a run.
+
+    `run` is the owner's settings, with the run's in their place wherever it has any.
+    """
+    label = None if owners.label else run.label
+    features = run.features
+    if owners.features:
+        named = set(map(column_key, (*owners.features, owners.label or "")))
+        if not named.issuperset(map(column_key, features)):
+            features = owners.features
+        if label and not run.horizon:
+            features = tuple(name for name in features if short_key(name) != short_key(label))
+            if not features:
+                raise NotOffered("The run's label is the only feature here. Add to --features.")
+    asked = [("--label", label)] if label else []
+    if not owners.features:
+        asked += [("--features", name) for name in features]
+    if asked:
+        _check(files, owners, run, asked)
+    return {"label": owners.label or label, "features": features}
+
+
+def _check(files: Sequence[Path], owners: Data, run: Data, asked: list[tuple[str, str]]) -> None:
+    """Refuses a column that is not offered. Words are counted over all the files together."""
+    words: dict[tuple[str, str], Counter[str]] = {}
+    for file in files:
+        table = _OwnersTable(file, owners, [name for _, name in asked])
+        for flag in ("--label", "--features"):
+            for name in table.grid.rejoined([name for each, name in asked if each == flag]):
+                column = table.grid.find(name, flag)
+                is_own_label = flag == "--label" and column_key(column) in USUAL_LABELS
+                if is_own_label or column in table.named:
+                    continue
+                are_words = table.is_text(column)
+                if flag == "--label":
+                    are_words = are_words or table.may_be_classes(column, run)
+                _refuse(flag, column, run, table.reason_to_keep(column, are_words=are_words))
+                if are_words:
+                    counts = words.setdefault((flag, column), Counter())
+                    counts.update(_counted(table.grid.cells[column]))
+    for (flag, column), counts in words.items():
+        _refuse(flag, column, run, _reason_to_keep_words(counts))
+
+
+def _refuse(flag: str, column: str, run: Data, reason: str | None) -> None:
+    if reason:
+        value = column if flag == "--label" else ",".join(run.features)
+        raise NotOffered(
+            f"The run asks for the column {column!r}, which this device does not offer: it is "
+            f"{reason}. To offer it, start the device with {flag} {value!r:.300}."
+        )
+
+
+class _OwnersTable:
+    """A table as its owner's settings show it, so that a run's names cannot pick its header."""
+
+    def __init__(self, file: Path, owners: Data, asked: Sequence[str]) -> None:
+        missing = Missing(owners.missing, legacy=False)
+        grid = wide_grid(
+            file,
+            owners,
+            owners.features,
+            missing,
+            labelled=True,
+            legacy=False,
+            growing=True,
+            whole_lines=True,
+        )
+        self._group = grid.match(owners.group) if owners.group else None
+        unknown = [name for name in grid.rejoined(asked) if not grid.match(name)]
+        names = None if owners.features else long_form.name_column(grid, unknown)
+        if names and _names_measurements(grid, names):
+            numbers = Numbers(grid, owners.decimal, missing)
+            grid = long_form.widened(grid, names, self._group or "", numbers)
+        self.grid = grid
+        self.named = set(map(grid.match, [*grid.rejoined(owners.features), owners.label or ""]))
+        self._owners = owners
+        self._numbers = Numbers(grid, owners.decimal, missing)
+        self._sorter = Sorter(grid, self._numbers, has_header=owners.header, legacy=False)
+
+    def is_text(self, column: str) -> bool:
+        return not (self._numbers.is_numeric(column) or self._numbers.is_empty(column))
+
+    def may_be_classes(self, column: str, run: Data) -> bool:
+        """Whether a label of numbers may be read as classes, whose names are the numbers."""
+        if run.label_kind:
+            return run.label_kind == "class"
+        distinct = np.unique(self._numbers.roughly(column))
+        most = 2 if run.horizon else MAX_WHOLE_CLASSES
+        distinct = distinct[~np.isnan(distinct)]
+        return len(distinct) <= most and not (distinct % 1).any()
+
+    def reason_to_keep(self, column: str, *, are_words: bool) -> str | None:
+        """Why a column that the owner did not name stays on the device, if it does."""
+        if self._owners.features:
+            return "not in --features"
+        if column == self._group:
+            return "the --group"
+        if are_words and _names_someone(column):
+            return IDENTIFIER
+        reason = self._sorter.reason_to_leave_out(column)
+        may_be_the_label = reason == TEXT and not self._owners.label
+        return None if may_be_the_label or self._numbers.is_empty(column) else reason
+
+
+def _names_someone(column: str) -> bool:
+    return is_identifier(column) or bool(_PERSONAL_NAME.fullmatch(column_key(column)))
+
+
+def _names_measurements(grid: Grid, column: str) -> bool:
+    """Whether a column's cells may become the names of columns, which the run then learns."""
+    if column_key(column) in long_form.NAME_NAMES:
+        return True
+    return not (_names_someone(column) or _reason_to_keep_words(_counted(grid.cells[column])))
+
+
+def _counted(cells: Cells) -> Counter[str]:
+    return Counter(filter(None, cells.mapped(class_key)))
+
+
+def _reason_to_keep_words(counts: Counter[str]) -> str | None:
+    """Why these are not the few words of a label or a category. A rare word never leaves anyway."""
+    if counts.total() >= MIN_ROWS and are_rare(np.array(list(counts.values()))).all():
+        return "nearly unique"
+    words = [word for word, count in counts.items() if count >= MIN_REPEATS]
+    if len(words) > min(max(MIN_ROWS, counts.total()) // _ROWS_PER_WORD + 1, MAX_WHOLE_CLASSES):
+        return "too varied for classes"
+    if any(len(word) > _MAX_WORD_LENGTH for word in words):
+        return "free text"
+    return IDENTIFIER if any(map(_SERIAL_NUMBER.search, words)) else None
