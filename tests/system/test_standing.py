@@ -170,10 +170,10 @@ def test_a_private_run_takes_no_client_that_cannot_do_dp_sgd_and_never_repeats(b
         server = in_background(serve, resolve(own | {"epsilon": 3, "clients": 1, "rounds": 2}))
         with edge(url, "--name=small", stderr=subprocess.PIPE) as refused:
             assert "private" in refused.stderr.readline()
-            join(resolve(own | {"name": "pi", "out": tmp_path / name}))
+            join(resolve(own | {"name": name, "out": tmp_path / name}))
         result = server.result(60)
         (device,) = result.summary["clients"]
-        assert device["name"] == "pi" and 2.9 < device["epsilon"] <= 3
+        assert device["name"] == name and 2.9 < device["epsilon"] <= 3
         models.append(result.model[1].weight)
     assert not np.allclose(*(model.detach() for model in models), atol=1e-4)
 
@@ -181,7 +181,7 @@ def test_a_private_run_takes_no_client_that_cannot_do_dp_sgd_and_never_repeats(b
 def test_the_stricter_budget_holds_and_a_devices_own_needs_no_private_run(broker, tmp_path):
     for run, own, least in (({"epsilon": 1}, 8, 1), ({"epsilon": 8}, 2, 2), ({}, 4, 4)):
         server = aggregator(broker, **run)
-        client(broker, epsilon=own, out=tmp_path / str(own)).result(60)
+        client(broker, f"pi-{own}", epsilon=own, out=tmp_path / str(own)).result(60)
         assert server.result(60).summary["clients"][0]["epsilon"] == pytest.approx(
             0.995 * least, rel=0.005
         )

@@ -52,10 +52,14 @@ def equip(
         blocks=1 if settings.horizon else BLOCKS,  # a forecast must not train on the future
         grown=grown,
     )
-    open_accountant = getattr(trainer, "open_accountant", None)
-    return Equipment(
-        learner, open_accountant, keep, "PyTorch" if open_accountant else "onnxruntime"
-    )
+    if not hasattr(trainer, "open_accountant"):
+        return Equipment(learner, None, keep, "onnxruntime")
+
+    def open_accountant() -> Accountant:
+        learner.avoid_repeats()  # the accountant takes each row to be in one example
+        return trainer.open_accountant()
+
+    return Equipment(learner, open_accountant, keep)
 
 
 def _misbehaving(

@@ -1,5 +1,6 @@
 """A device's trainer and its data: what is trained on, and what is held out."""
 
+import logging
 import threading
 from collections.abc import Callable
 
@@ -11,6 +12,8 @@ from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.messages import EvalResult
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import raw_bytes
+
+log = logging.getLogger("fedmq.client")
 
 BLOCKS = 5
 
@@ -56,6 +59,7 @@ class Learner:
         self._grown = grown
         self._aside: set[bytes] = set()
         self._is_split = False
+        self._avoids_repeats = False
         if share is not None:
             self.hold_out(share)
             self._is_split = True
@@ -65,7 +69,18 @@ class Learner:
         if self._data and share and not self._is_split:
             self._is_split = True
             self.training, self.held_out = hold_out(self._data, share, self._overlap, self._blocks)
-            self.trainer.use(self.training)
+            self._train_on(self.training)
+
+    def avoid_repeats(self) -> None:
+        """From now on train on each row in one example at most, as a privacy budget requires."""
+        was_avoiding, self._avoids_repeats = self._avoids_repeats, True
+        if self.training and not was_avoiding and (repeats := self.training.repeats().sum()):
+            self._train_on(self.training)
+            text = "Under a privacy budget, %d of %d examples are left out, as they repeat a row."
+            log.info(text, repeats, len(self.training))
+
+    def _train_on(self, data: Dataset) -> None:
+        self.trainer.use(data.without_repeats() if self._avoids_repeats else data)
 
     def refresh(self) -> None:
         """Take in new examples. They are all for training, so the held-out ones stay unseen."""
@@ -76,9 +91,9 @@ class Learner:
             data = data.subset(np.flatnonzero([each not in self._aside for each in _digests(data)]))
         else:
             self._data = data
-        if len(data):
+        if not data.repeats().all():
             self.training = data
-            self.trainer.use(data)
+            self._train_on(data)
 
     def score(self, weights: Weights, round_: int = 0) -> EvalResult:
         if (data := self.held_out) is None:

@@ -187,7 +187,9 @@ def _vanished(earlier: Sequence[Reading], latest: Reading, room: int) -> list[Re
     for reading in reversed(earlier):
         rows = np.flatnonzero(~np.isin(reading.keys, latest.row_keys))
         if len(rows := rows[max(0, len(rows) - room) :]):
-            kept.insert(0, Reading(reading.records.subset(rows), reading.keys[rows], _NO_KEYS))
+            # An edited row, or a forecast's label, may still be in the tables.
+            records = replace(reading.records.subset(rows), repeats=np.ones(len(rows), bool))
+            kept.insert(0, Reading(records, reading.keys[rows], _NO_KEYS))
             room -= len(rows)
     return kept
 
@@ -200,10 +202,11 @@ def _examples(parts: Sequence[Records], schema: Schema) -> ArrayDataset:
     if len(sets) == 1:
         return sets[0]
     values = np.concatenate([each.values for each in sets])
+    repeats = np.concatenate([each.repeats() for each in sets])
     if schema.task == "anomaly":
-        return Unlabelled(values, sets[0].mean, sets[0].spread)
+        return Unlabelled(values, sets[0].mean, sets[0].spread, None, repeats)
     labels = np.concatenate([each.labels for each in sets])
-    return ArrayDataset(values, labels, sets[0].mean, sets[0].spread)
+    return ArrayDataset(values, labels, sets[0].mean, sets[0].spread, repeats)
 
 
 def _of_known_classes(records: Records, schema: Schema) -> Records:

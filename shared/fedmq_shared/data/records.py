@@ -78,6 +78,8 @@ class Records:
     """Examples with the same number are too alike to be split between training and testing."""
     for_testing: Array | None = None
     """The mask of the data's own test part."""
+    repeats: Array | None = None
+    """The mask of the windows to leave out, so that no row is in two."""
     spans: Array | None = None
     """Where a forecast's first input and its label lie in its device's series, from 0 to 1."""
     categories: tuple[str, ...] = ()
@@ -154,14 +156,15 @@ class Records:
         return values
 
     def examples(self, schema: Schema) -> ArrayDataset:
+        values = self.inputs(schema)
         if schema.task == "anomaly":
-            return Unlabelled(self.inputs(schema), *schema.scaling(), self._anomalies())
-        return ArrayDataset(self.inputs(schema), self._labels_in(schema), *schema.scaling())
+            return Unlabelled(values, *schema.scaling(), self._anomalies(), self.repeats)
+        return ArrayDataset(values, self._labels_in(schema), *schema.scaling(), self.repeats)
 
     def subset(self, rows: Array) -> "Records":
         parts = {
             name: part[rows]
-            for name in ("values", "labels", "groups", "blocks", "for_testing", "spans")
+            for name in ("values", "labels", "groups", "blocks", "for_testing", "repeats", "spans")
             if (part := getattr(self, name)) is not None
         }
         return replace(self, **parts)

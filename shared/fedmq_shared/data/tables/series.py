@@ -215,12 +215,16 @@ def _runs(order: Array, groups: Coded | None) -> list[Array]:
     return np.split(order, np.flatnonzero(np.diff(groups.codes[order])) + 1)
 
 
-def _fill_forward(values: Array, runs: Sequence[Array]) -> None:
-    """Gives each empty cell its device's last reading, if there was one."""
+def _fill_forward(values: Array, runs: Sequence[Array]) -> Array:
+    """Gives each empty cell its device's last reading. Returns how far back each row now goes."""
+    ages = np.zeros(len(values), int)
     for run in runs:
         part = values[run]
         latest = np.maximum.accumulate(np.arange(len(run))[:, None] * ~np.isnan(part))
         values[run] = np.take_along_axis(part, latest, 0)
+        back = np.arange(len(run))[:, None] - latest
+        ages[run] = np.where(np.isnan(values[run]), 0, back).max(1, initial=0)
+    return ages
 
 
 def _forecasts(
@@ -228,7 +232,7 @@ def _forecasts(
 ) -> tuple[Records, Array]:
     """Windows that are labelled by the row --horizon rows after their last."""
     assert records.labels is not None
-    _fill_forward(records.values, runs)
+    ages = _fill_forward(records.values, runs)
     horizon, before = records.horizon, (settings.window or 1) - 1
     targets, can_end = np.arange(len(records)), np.zeros(len(records), bool)
     spans = np.zeros((len(records), 2))
@@ -237,11 +241,16 @@ def _forecasts(
         can_end[run[:-horizon]] = has_label[run[horizon:]]
         spans[run] = (np.arange(len(run))[:, None] + [-before, horizon]) / len(run)
     records = replace(records, labels=records.labels[targets], spans=spans)
-    return _windows(records, runs, can_end, settings.window, settings.window_stride)
+    return _windows(records, runs, can_end, settings.window, settings.window_stride, ages)
 
 
 def _windows(
-    records: Records, blocks: Sequence[Array], can_end: Array, window: int | None, stride: int
+    records: Records,
+    blocks: Sequence[Array],
+    can_end: Array,
+    window: int | None,
+    stride: int,
+    ages: Array | None = None,
 ) -> tuple[Records, Array]:
     """The windows that lie within one block each, and the row that ends each window."""
     length, rows = window or 1, np.concatenate(blocks)
@@ -263,4 +272,17 @@ def _windows(
         views = np.lib.stride_tricks.sliding_window_view(records.values[rows], window, axis=0)
         cut = replace(cut, values=views[last - window + 1])
     numbers = np.repeat(np.arange(len(blocks)), [len(each) for each in ends])
-    return replace(cut, blocks=numbers), rows[last]
+    first = last - length + 1
+    if ages is not None:
+        first -= ages[rows[first]]
+    repeats = _repeats(first, last + records.horizon)
+    return replace(cut, blocks=numbers, repeats=repeats), rows[last]
+
+
+def _repeats(first: Array, last: Array) -> Array:
+    """The mask of the windows, from row `first` to `last`, that overlap an earlier unmasked one."""
+    repeats, free_from = np.ones(len(first), bool), 0
+    for index, (start, end) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
+        if start >= free_from:
+            repeats[index], free_from = False, end + 1
+    return repeats
