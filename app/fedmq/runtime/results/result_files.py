@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedmq.models.registry import is_own_code
+from fedmq.runtime.privacy import is_noise_seeded
 from fedmq.runtime.results.best_model import LAST_FILE, BestModel
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_spec import ServerSpec
@@ -145,7 +146,7 @@ class ResultFiles:
                 kept_round=best.round if best and weights is self._best.weights else None,
                 model_bytes=run.model.layout.dense_bytes,
                 kinds=self._spec.kinds,
-                more=self._best_and_worst() | self._own_metrics(weights),
+                more=self._best_and_worst() | self._own_metrics(weights) | self._caveats(),
                 evaluations=run.evaluation.results,
             )
 
@@ -153,6 +154,13 @@ class ResultFiles:
         best, devices = self._best.record, pooled(self._run.evaluation.results)
         found = {"best_round": best.round, "best_accuracy": best.accuracy} if best else {}
         return {**found, **(devices.summary() if devices else {})}
+
+    def _caveats(self) -> dict[str, object]:
+        """What an accuracy must beat, and whether the ε is only simulated."""
+        found: dict[str, object] = {**self._spec.baselines()} if self.metric == "accuracy" else {}
+        if self._run.settings.epsilon:
+            found["epsilon_is_simulated"] = is_noise_seeded(self._run)
+        return found
 
     def _own_metrics(self, weights: Weights) -> dict[str, object]:
         """Every entry that a task's metric gives, if it returns a dict, or a forecast's errors."""
