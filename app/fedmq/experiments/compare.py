@@ -25,7 +25,6 @@ from fedmq_aggregator.storage import database
 from fedmq_shared.config.loading import as_begun, checked, read_toml, resolve, revised
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
-from fedmq_shared.data.named import NAMES
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 
@@ -144,11 +143,6 @@ def _warn_of_testbed(comparison: Comparison, runs: Sequence[Settings]) -> None:
     warn_of_unused(AGGREGATOR, runs[0], keys_set_by(comparison.settings, comparison.variants))
     if not all(run.clients for run in runs):
         log.warning("Each run starts with the first device. Set `clients` to wait for all.")
-    if len(set(comparison.seeds)) > 1 and any(run.dataset in NAMES for run in runs):
-        log.warning(
-            "Each seed draws other validation data. A device that takes a --shard under another "
-            "--seed trains on some of it, so give the aggregator data that no device has."
-        )
 
 
 def _summary(settings: Settings) -> Summary:

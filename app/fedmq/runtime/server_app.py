@@ -94,7 +94,12 @@ class ServerApp:
         self.aggregator = Aggregator(self.run)
         origin = initial if settings.local_layers or settings.fine_tune else None
         self.final = FinalModelServer(self.aggregator, self.run, self.results.final_weights, origin)
-        recipe = pack_recipe(settings, has_named_model=bool(spec.schema), holdout=self.run.holdout)
+        recipe = pack_recipe(
+            settings,
+            has_named_model=bool(spec.schema),
+            holdout=self.run.holdout,
+            split=spec.split_above,
+        )
         role = SchemaResponder(
             GraphServer(self.final, self.run.id, self._graphs), spec.schema, self.run.id, recipe
         )

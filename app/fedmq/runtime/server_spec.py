@@ -8,6 +8,7 @@ import numpy as np
 from fedmq.models.registry import named_task
 from fedmq_aggregator.server.run import SiteAccounts
 from fedmq_shared.config.loading import revised
+from fedmq_shared.config.recipe import Recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.records import made_up_examples
 from fedmq_shared.data.split import Split
@@ -34,6 +35,8 @@ class ServerSpec:
     objects: Objects = field(default_factory=dict)
     """The plug-ins that were given as Python objects."""
     site: SiteAccounts | None = None
+    split_above: Recipe | None = None
+    """How the run above a site splits its data, which the site tells its devices."""
     shows_bar: bool = False
     logs_rounds: bool = True
 

@@ -16,7 +16,7 @@ from fedmq_aggregator.server.schema import SchemaCollector, compatible
 from fedmq_broker.mqtt.exchange import exchange
 from fedmq_shared import schema as schemas
 from fedmq_shared.config.loading import revised
-from fedmq_shared.config.recipe import pack_recipe
+from fedmq_shared.config.recipe import Recipe, pack_recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.data.paths import read_records
@@ -59,19 +59,21 @@ def _negotiate(own: Schema | None, settings: Settings) -> tuple[Schema, Settings
     schema, settings = collect_schemas(own, settings)
     if not schema.is_scaled:
         raise InputError(
-            "Devices with a privacy budget do not reveal their means and standard deviations. "
-            "Give the aggregator some --validation data to scale the inputs by."
+            "Devices with a privacy budget, or with only a few examples, do not reveal their means "
+            "and standard deviations. Give the aggregator some --validation data to scale by."
         )
     return schema, settings
 
 
-def collect_schemas(own: Schema | None, settings: Settings) -> tuple[Schema, Settings]:
+def collect_schemas(
+    own: Schema | None, settings: Settings, split_above: Recipe | None = None
+) -> tuple[Schema, Settings]:
     """Merge the schemas of the devices that fit. The settings then wait for those alone."""
     log.info(
         "Waiting to hear what data %s clients have. `fedmq devices` shows who is there.",
         settings.clients or "the",
     )
-    recipe = pack_recipe(settings, has_named_model=True)
+    recipe = pack_recipe(settings, has_named_model=True, split=split_above)
     collector = SchemaCollector(own, settings.clients, settings.decision_window, recipe)
     exchange(collector, AGGREGATOR, signer_for(settings.federation, settings.credentials), settings)
     heard = {name: collector.schemas[name] for name in sorted(collector.schemas, key=by_number)}

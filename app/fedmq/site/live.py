@@ -87,7 +87,13 @@ def run_site(settings: Settings) -> Result:
         validation = read_records(settings.validation, local).examples(schema)
     accounts, identity = Accounts(), {"the run above": run.hex()}
     spec = ServerSpec(
-        named_task(local, schema), validation, None, identity, schema=schema, site=accounts
+        named_task(local, schema),
+        validation,
+        None,
+        identity,
+        schema=schema,
+        site=accounts,
+        split_above=recipe.get("split", {}),
     )
     with open_live(spec, local) as server:
         with replacing(local.out / UPSTREAM_FILE) as file:
@@ -162,7 +168,9 @@ def _ask_above(settings: Settings, above: _Above) -> tuple[_RunAbove, Settings]:
     assert asking.recipe is not None
     if asking.run:
         return _RunAbove(asking.run, asking.recipe, asking.schema), settings
-    merged, fitting = collect_schemas(None, _local(settings, asking.recipe))
+    merged, fitting = collect_schemas(
+        None, _local(settings, asking.recipe), asking.recipe.get("split", {})
+    )
     above.exchange(SchemaClient(lambda _: merged, b""))
     return _ask_above(revised(settings, clients=fitting.clients), above)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fedmq_client.interfaces import Trainer
+from fedmq_shared.data.disclosure import MIN_ROWS
 from fedmq_shared.dataset import ArrayDataset, Dataset
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.messages import EvalResult
@@ -98,10 +99,12 @@ class Learner:
     def score(self, weights: Weights, round_: int = 0) -> EvalResult:
         if (data := self.held_out) is None:
             return EvalResult(None, 0, round_)
+        is_measured = data.is_regression and data.has_plain_labels
+        if is_measured and len(data) < MIN_ROWS:  # even R² and the loss would show the labels
+            return EvalResult(None, 0, round_)
         score, loss = self.trainer.evaluate(weights, data)
         if np.isnan(score):  # by a metric whose code this device lacks
             return EvalResult(None, len(data), round_, loss)
-        is_measured = data.is_regression and data.has_plain_labels
         moments = (float(data.labels.mean()), float(data.labels.var())) if is_measured else None
         is_usable = moments is not None and np.isfinite(moments).all() and score <= 1
         return EvalResult(score, len(data), round_, loss, moments if is_usable else None)

@@ -8,11 +8,11 @@ import numpy as np
 
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import Partition
-from fedmq_shared.data.holdout import split_records, split_shuffled
+from fedmq_shared.data.holdout import Parts, split_records, split_shuffled
 from fedmq_shared.data.named import NAMES, load_named
 from fedmq_shared.data.partition import DEFAULT_CLIENTS, by_group, partition
 from fedmq_shared.data.paths import check_table_settings, read_records
-from fedmq_shared.data.records import Coded
+from fedmq_shared.data.records import Coded, Records
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.binary import digest_of
@@ -58,6 +58,15 @@ class Split:
         self.adopt(self._own_schema())
         digest = digest_of(raw_bytes(self._pool.values), self._pool.labels)
         self.identity = f"{len(self._pool)} examples with the hash {digest.hex()}"
+
+    @property
+    def parts(self) -> Parts:
+        return self._parts
+
+    @property
+    def records(self) -> Records | None:
+        """The data as it was read from a path. A named data set has none."""
+        return None if self._settings.dataset in NAMES else self._records
 
     def adopt(self, schema: Schema) -> None:
         """Fits data from a path to a federation's columns, classes and scaling."""
