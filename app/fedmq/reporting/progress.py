@@ -145,6 +145,11 @@ def _show_devices(summary: Mapping[str, Any]) -> None:
             log.info("The largest simulated ε of a device is %.3g. %s", max(spent), _SEEDED)
         else:
             log.info("The most privacy that a device has spent is ε = %.3g.", max(spent))
+        uploaders = {name for row in summary["rounds"] for name in row["uploads"]}
+        bare = [c for c in clients if c["epsilon"] is None and c["name"] in uploaders]
+        if bare:
+            names = ", ".join(client["display_name"] for client in bare[:_MAX_NAMES])
+            log.info("No ε holds for the %d that trained in the clear: %s.", len(bare), names)
 
 
 def _format_score(score: float | None, metric: str) -> str:

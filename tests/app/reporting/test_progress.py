@@ -38,6 +38,15 @@ def test_a_model_that_learns_does_not(caplog):
     assert summary["test_baseline_accuracy"] == 1 / 3 and "guessing" not in caplog.text
 
 
+def test_devices_that_trained_in_the_clear_are_named_beside_the_others_epsilon(caplog):
+    parts = {"clients": [blobs(60), blobs(60, 1)], "validation": blobs(60, 2)}
+    summary = fedmq.simulate(LINEAR, **parts, rounds=1, policy="always").summary
+    summary["clients"][0]["epsilon"] = 2.0
+    with caplog.at_level(logging.INFO, "fedmq"):
+        show_end(summary, "runs/a")
+    assert caplog.messages[-2].endswith("trained in the clear: client-1.")
+
+
 @pytest.mark.parametrize("seed", [{}, {"seed": 0}])
 def test_the_epsilon_of_seeded_noise_is_called_simulated(seed, caplog):
     summary, warned, lines = last_lines(caplog, lambda seed: blobs(60, seed), epsilon=3, **seed)
