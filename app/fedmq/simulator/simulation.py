@@ -42,7 +42,7 @@ class LazyStateStore(StateStore):
         self._receipts: list[StoredReceipt] = []
 
     def add_receipt(self, receipt: StoredReceipt) -> None:
-        if self._folder:
+        if self.folder:
             self._receipts.append(receipt)
 
     def save(self, group: str, arrays: Tensors) -> None:
