@@ -1,6 +1,5 @@
 """Small models, data and federations that many tests share."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -106,13 +105,6 @@ def started(arguments, **options):
             yield process
         finally:
             process.kill()
-
-
-def released_environment(*more_paths):
-    """Under it, a Python process imports the release of format 1 in place of this code."""
-    folders = ("app", "shared", "broker", "aggregator", "edge_client")
-    paths = [*(V1 / "release.zip" / folder for folder in folders), *more_paths]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def grown(record, **changes):

@@ -33,7 +33,9 @@ CONFIG = resolve({"batch_size": 8}).config
 def test_built_in_models_train_and_evaluate_as_in_torch(name, shape):
     task, data = Task(lambda: BUILT_IN[name](shape, 3)), blobs(8, shape=shape)
     bundle = export_graphs(task, data, CONFIG, fedfa=True)
-    assert str(ROOT).encode() not in zstandard.decompress(bundle) and len(bundle) < 100_000
+    assert str(ROOT).encode() not in zstandard.decompress(bundle)
+    has_wavelets = name == "scatternet" and len(shape) == 3  # its graph holds the fixed filters
+    assert len(bundle) < (80_000 if has_wavelets else 50_000)
     ours, theirs = OnnxTrainer(bundle, data, threads=1), TorchTrainer(task, data, "cpu")
     assert ours.layout.digest == theirs.layout.digest and ours.can_augment == theirs.can_augment
     weights = theirs.initial_weights(0)

@@ -95,7 +95,8 @@ def spoiled(**settings):
 def test_a_run_that_falls_ends_with_its_best_model_and_keeps_the_last(tmp_path):
     result = spoiled(out=tmp_path)
     summary = result.summary
-    assert summary["rounds"][-1]["accuracy"] < 0.7 < 0.85 < result.test_accuracy
+    assert summary["rounds"][-1]["accuracy"] < 0.7 < 0.9 < result.accuracy
+    assert result.test_accuracy > 0.85  # on these test data, 30 sound rounds reach only 0.91
     assert summary["model_round"] == summary["best_round"] <= 4
     assert result.accuracy == summary["best_accuracy"]
     assert same_weights(fedmq.load(tmp_path, LINEAR).model, result.model)

@@ -64,7 +64,7 @@ def test_a_site_that_is_cut_off_goes_on_and_catches_up(tmp_path):
         for time in (11, 70):
             clock.at(time, lambda: seen.append(site.local.server.run.state.round))
         rounds = simulation.run().summary["rounds"]
-    assert seen[1] >= seen[0] + 3
+    assert seen[1] >= seen[0] + 5
     assert "site-0" in rounds[-1]["uploads"]
     check_ledgers(tmp_path)
 
