@@ -7,6 +7,8 @@ from fedmq_shared import payoff
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.protocol.messages import Verdict
 
+TERM_KEYS = ("alpha", "beta", "gamma", "base_bonus", "seldom_bonus", "seldom_rate")  # as stored
+
 
 class Entry(NamedTuple):
     """A line of the ledger: one upload, what it was worth, what it cost and what it was paid."""

@@ -43,3 +43,7 @@ class ServerState(Struct):
     ledger_length: int = field(name="ledger_length", default=0)
     ledger_head: str = field(name="ledger_head", default="")
     clients: dict[str, ClientRecord] = field(name="accounts", default_factory=dict)
+
+    @property
+    def example_counts(self) -> dict[str, int]:
+        return {client: record.examples for client, record in self.clients.items()}

@@ -108,6 +108,8 @@ class ClientUpdate:
     """Whether it holds the noise of DP-SGD."""
     devices: int = 1
     """How many devices trained for it. Only a site has more than one."""
+    believed_examples: float = 0.0
+    """The count of examples that its weight rests on."""
 
     @property
     def delta(self) -> Array:

@@ -14,8 +14,8 @@ from fedmq.reporting import audit
 from fedmq.runtime.server_app import ServerApp
 from fedmq.simulator.simulation import Simulation
 from fedmq.simulator.workers import Workers
-from fedmq_aggregator.adaptation.momentum import MOMENTA
 from fedmq_aggregator.model.global_model import GlobalModel
+from fedmq_aggregator.model.momentum import MOMENTA
 from fedmq_aggregator.server import clients
 from fedmq_aggregator.storage import checkpoints
 from fedmq_aggregator.storage.checkpoints import Checkpoints
@@ -157,7 +157,7 @@ class Storm:
 
     def check(self):
         run, ledger = self.simulation.server.run, entries(self.folder)
-        receipts = run.receipts()
+        receipts = run.store.receipts()
         run.store.database.sql.close()
         audit.verify(self.folder)
         assert len({(entry.client, entry.joined) for entry in ledger}) == len(ledger) > 0

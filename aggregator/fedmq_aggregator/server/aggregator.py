@@ -1,18 +1,23 @@
-"""The aggregator's state machine: opens rounds, admits clients to them, and closes them.
+"""The aggregator's state machine: opens rounds, and closes them. `states.py` lists its moves.
 
-A receipt is sent only once the round that settles its update is committed. Settling is a `Work`:
-run this machine inside `DeferDuringWork`.
+A receipt is sent only once the round that settles its update is committed.
 """
 
 import logging
 import math
+from typing import Protocol
 
-from fedmq_aggregator.server.admission import Admission, budget_fault
+from fedmq_aggregator.server.admission import budget_fault
+from fedmq_aggregator.server.backlog import Backlog
 from fedmq_aggregator.server.clients import ClientHandler
+from fedmq_aggregator.server.final_model import Handover
+from fedmq_aggregator.server.graphs import GraphServer
 from fedmq_aggregator.server.pace import Pace
 from fedmq_aggregator.server.recording import Traffic
 from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.server.run import Run
+from fedmq_aggregator.server.schema import SchemaResponder
+from fedmq_aggregator.server.states import BETWEEN_ROUNDS, MOVES, Job, Move, State
 from fedmq_shared.protocol import signatures, wire
 from fedmq_shared.protocol.events import (
     Action,
@@ -24,17 +29,20 @@ from fedmq_shared.protocol.events import (
     Finished,
     Malformed,
     Meter,
+    Posted,
     Received,
     Send,
     Work,
 )
 from fedmq_shared.protocol.messages import (
     Announcement,
-    Bye,
-    Hello,
+    AskGraphs,
+    AskRecipe,
+    Described,
     Phase,
     Receipt,
 )
+from fedmq_shared.protocol.states import States
 
 log = logging.getLogger("fedmq")
 
@@ -44,158 +52,221 @@ MAX_FAILURES = 3  # of every client, while no update has ever been accepted
 MAX_LISTED_SITES = 50  # so many names fit in an announcement
 
 
+class Site(Protocol):
+    """What paces a site's aggregator by the run above. `site/downlink.py` explains each member."""
+
+    awaits_end: bool
+
+    @property
+    def has_ended(self) -> bool: ...
+
+    @property
+    def wake_at(self) -> float: ...
+
+    def receive(self, news: object, now: float) -> None: ...
+
+    def lets_go_on(self, now: float) -> bool: ...
+
+    def report(self, state: State) -> None: ...
+
+
 class Aggregator:
     """Turns clients' messages and the passing of time into rounds."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(
+        self, run: Run, schema: SchemaResponder, graphs: GraphServer, handover: Handover
+    ) -> None:
         self.run = run
         self.meter = Meter()
-        self.done = False
         self.wake_at = math.inf
         self.clients = ClientHandler(run, self.meter)
         self.sessions = self.clients.sessions
-        self._admission = Admission(self.meter)
-        self._pace: Pace | None = None
-        self._connected = False
-        self._rejoin_until = -math.inf
+        self.handover = handover
+        self.site: Site | None = None
+        self._schema = schema
+        self._graphs = graphs
+        self._states = States(State.GATHERING, MOVES)
+        self._backlog = Backlog()
+        self._actions = self.clients.actions
+        self._is_connected = False
         self._start_by = math.inf
+        self._rejoin_until = -math.inf
         self._last_close = Traffic(0.0, 0, 0)  # the clock and the meter, when a round last closed
+        self._pace: Pace | None = None
         self._empty_rounds = 0
-        self._must_close = False
-        self._has_given_up = False
+        self._receipts: list[tuple[str, Receipt]] = []  # of the round that was last settled
+
+    @property
+    def state(self) -> State:
+        return self._states.current
+
+    @property
+    def done(self) -> bool:
+        return self.state is State.FINISHED and not (self.site and self.site.awaits_end)
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        self._take_at_once(event, now)
+        self._backlog.add(event)
+        if self.state in BETWEEN_ROUNDS:
+            self._advance(now)
+        while self._backlog and self.state not in (*BETWEEN_ROUNDS, State.FINISHED):
+            self._take_in_turn(self._backlog.pop_oldest(), now)
+            self._advance(now)
+        if self.site:
+            self.site.report(self.state)
+        self.wake_at = self._next_timeout(now)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    # Events.
+
+    def _take_at_once(self, event: Event, now: float) -> None:
+        """Take what must be known even between rounds. None of this touches the run."""
+        match event:
+            case Connected() | Disconnected():
+                self._is_connected = isinstance(event, Connected)
+            case Finished(Exception() as error):
+                raise error
+            case Finished(receipts, job=Job.SETTLE):
+                self._receipts = receipts
+                self._states.move(Move.PAUSE if self.site else Move.GO_ON)
+            case Finished(graphs, job=Job.EXPORT):
+                self._actions += self._graphs.on_exported(graphs)
+            case Posted(news) if self.site:
+                self.site.receive(news, now)
+
+    def _take_in_turn(self, event: Event, now: float) -> None:
         match event:
             case Connected():
                 self._on_connect(now)
-            case Disconnected():  # no round may close unheard and unannounced
-                self._connected, self.wake_at = False, math.inf
+            case Disconnected():
                 self.sessions.online.clear()
-            case Received(client, Hello() as hello):
-                self.clients.on_hello(client, hello)
-                if self.sessions.online and self.run.settings.clients is None:
-                    self._start_by = min(self._start_by, now + self.run.settings.decision_window)
-            case Received(client, Bye(instance)):
-                self.clients.on_bye(client, instance, now)
+            case Received(client, AskRecipe() | Described() as question):
+                self._actions.append(Send(client, self._schema.answer(client, question)))
+            case Received(client, AskGraphs()):
+                self._actions += self._graphs.on_request(client)
             case Received(client, message, size):
-                self.clients.on_message(client, message, size)
-            case Delivered(client, size) if session := self.sessions.by_client.get(client):
-                session.fetching = False
-                session.expected_bytes = max(0, session.expected_bytes - size)
+                self.clients.on_message(client, message, size, now)
+                if client in self.run.state.clients:
+                    self._actions += self.handover.on_message(client, message, now)
+            case Delivered(client, size):
+                self.clients.on_delivered(client, size)
             case Malformed(client, reason):
                 self.clients.on_malformed(client, reason)
-            case Finished(Exception() as error):
-                raise error
-            case Finished(receipts):
-                self._on_settled(receipts, now)
-        if self._connected and not self.done:
-            self._advance(now)
-        actions, self.clients.actions = self.clients.actions, []
-        return actions
-
-    def close_now(self) -> None:
-        """Make the open round close at the next event, whoever is online."""
-        self._must_close = True
 
     def _on_connect(self, now: float) -> None:
+        """Repeat whatever may have been lost, or take up a stored run where it stopped."""
         run = self.run
-        self.clients.epoch, self._connected = run.store.next_epoch(), True
-        if run.finished:  # a crash may have come between the last commit and its receipts
-            self.clients.actions += [
-                Send(*receipt) for receipt in run.receipts(round=run.state.round)
-            ]
-        if self.clients.round or run.finished or not run.state.begun:
-            self._announce(now)
-        else:  # resumed: clients that are still at work report at once
-            self._begin(now)
+        self.clients.epoch = run.store.next_epoch()
+        if self.state is State.GATHERING and run.finished:
+            self._states.move(Move.END)
+        if self.state is State.HANDING_OVER:  # a crash may have come before the last receipts
+            self._actions += [Send(*each) for each in run.store.receipts(round=run.state.round)]
+            self._actions += self.handover.begin(now)
+        elif self.state is State.GATHERING and run.state.begun:
+            self._begin(Move.REOPEN, now)  # at once, as clients that are still at work will report
             self._rejoin_until = now + min(REJOIN_SECONDS, run.settings.deadline)
-        if (
-            self.clients.round
-        ):  # any of them may have gone unseen, and the rest will say Hello again
+        else:
+            self._announce(now)
+        if self.clients.round:  # any client may have gone unseen; the rest will say Hello again
             self.clients.round.await_hellos(run.state.clients, now + run.settings.decision_window)
             self.sessions.online.clear()
 
+    # Moves.
+
     def _advance(self, now: float) -> None:
         """Move on as far as the time and the clients' messages allow."""
+        if self.state is State.PAUSED and self.site and self.site.lets_go_on(now):
+            self._states.move(Move.GO_ON)
+        if self._is_connected:  # no round may open unannounced, or close unheard
+            if self.state is State.SETTLED:
+                self._publish(now)
+            if self.state is State.GATHERING:
+                self._gather(now)
+            if self.state is State.REJOINING:
+                self._await_returns(now)
+            if self.state is State.OPEN:
+                self._close_if_due(now)
+        if self.state is State.HANDING_OVER and now >= self.handover.ends_at:
+            self.handover.end()
+            self._states.move(Move.LEAVE)
+            self._announce(now)
+
+    def _next_timeout(self, now: float) -> float:
+        match self.state:
+            case State.GATHERING if self._is_connected:
+                return self._start_by
+            case State.REJOINING if self._is_connected:
+                return self._rejoin_until
+            case State.OPEN if self._is_connected:
+                return self._round.next_timeout(now)
+            case State.PAUSED if self.site:
+                return self.site.wake_at
+            case State.HANDING_OVER:
+                return self.handover.ends_at
+        return math.inf
+
+    def _gather(self, now: float) -> None:
+        """Begin once `clients` are online, or with no such number, soon after the first."""
         settings, online = self.run.settings, len(self.sessions.online)
-        if self.clients.round is None and (
-            online >= (settings.clients or math.inf) or now >= self._start_by
-        ):
-            self._begin(now)
-        if (round_ := self.clients.round) is None:
-            self.wake_at = self._start_by
-            return
-        if self._must_close:
+        if online and settings.clients is None:
+            self._start_by = min(self._start_by, now + settings.decision_window)
+        if online >= (settings.clients or math.inf) or now >= self._start_by:
+            self._begin(Move.OPEN, now)
+
+    def _await_returns(self, now: float) -> None:
+        """Hold the round after a restart, or the first client back would use up the run."""
+        settings = self.run.settings
+        if now < self._rejoin_until:
+            self._round.decide_by = now + settings.decision_window
+        all_are_back = len(self.sessions.online) >= (settings.clients or 0)
+        if all_are_back or now >= self._rejoin_until or self._has_ended_above:
+            self._states.move(Move.GO_ON)
+
+    def _begin(self, move: Move, now: float) -> None:
+        if fault := budget_fault(self.run.settings, len(self.sessions.by_client)):
+            log.warning("%s Until then, the run keeps as near to it as it can.", fault)
+        self.run.begin()
+        self._last_close = Traffic(now, 0, 0)
+        self._open(move, now)
+
+    # A round: open it, close it, and publish its outcome.
+
+    def _open(self, move: Move, now: float) -> None:
+        self._states.move(move)
+        settings, idle_seconds = self.run.settings, 0.0
+        if self._empty_rounds:
+            idle_seconds = min(2.0 ** min(self._empty_rounds - 2, 10), MAX_IDLE_SECONDS)
+        round_ = OpenRound(
+            plan=self.run.plan(),
+            pace=self._pace,
+            opened_at=now,
+            deadline=now + settings.deadline,
+            decide_by=now + settings.decision_window,
+            idle_until=now + idle_seconds,
+        )
+        self.clients.open_round(round_, self._last_close.bytes)
+        self._announce(now)
+
+    def _close_if_due(self, now: float) -> None:
+        round_, settings = self._round, self.run.settings
+        if self._has_ended_above:
             self._close(round_, now)
             return
-        if now < self._rejoin_until:  # or the first client back would use up the resumed run
-            round_.decide_by = now + settings.decision_window
-            if online < (settings.clients or 0):
-                self.wake_at = self._rejoin_until
-                return
-            self._rejoin_until = -math.inf
-        if now >= round_.deadline and not (online or round_.uploads):
+        if now >= round_.deadline and not (self.sessions.online or round_.uploads):
             round_.deadline = now + settings.deadline  # no round is spent on nobody
         if now < round_.deadline and round_.all_decided(now):
-            self._admit(round_)
+            self.clients.admit(round_)
             round_.limit_waiting(now)
         if round_.should_close(now, budget_spent=self.meter.starved):
             self._close(round_, now)
         elif round_.all_decided(now) and round_.undecided and not round_.choices:
             round_.decide_by = now + settings.decision_window
             self._announce(now)  # the announcement may have been lost
-        self.wake_at = round_.next_timeout(now)
-
-    def _begin(self, now: float) -> None:
-        if fault := budget_fault(self.run.settings, len(self.sessions.by_client)):
-            log.warning("%s Until then, the run keeps as near to it as it can.", fault)
-        self.run.begin()
-        self._last_close = Traffic(now, 0, 0)
-        self._open(now)
-
-    def _open(self, now: float) -> None:
-        run, settings, sessions = self.run, self.run.settings, self.sessions
-        last = run.is_last(run.state.round + 1)
-        idle_seconds = min(2.0 ** min(self._empty_rounds - 2, 10), MAX_IDLE_SECONDS)
-        self.clients.round = OpenRound(
-            number=run.state.round + 1,
-            terms=run.terms,
-            quorum=settings.quorum if settings.mode == "async" and not last else 1.0,
-            pace=self._pace,
-            opened_at=now,
-            deadline=now + settings.deadline,
-            decide_by=now + settings.decision_window,
-            idle_until=now + idle_seconds * bool(self._empty_rounds),
-            # The last round, so that nobody works unpaid; a metered one, to leave no room unused.
-            awaits_all=last or settings.hard_budget,
-            needed=run.needed,
-        )
-        for client in sorted(sessions.online):
-            self.clients.round.expect(client, sessions.by_client[client])
-        bytes_before = self._last_close.sent + self._last_close.received
-        self._admission.open_round(settings, len(sessions.by_client), bytes_before)
-        self._announce(now)
-
-    def _admit(self, round_: OpenRound) -> None:
-        """Under a hard budget, give places to the applicants that have waited longest."""
-        if not round_.applicants:
-            return
-        applicants, round_.applicants = round_.applicants, {}
-        records, sessions = self.run.state.clients, self.sessions
-        queue = sorted(applicants, key=lambda client: (records[client].admitted, client))
-        costs = {client: self.clients.bytes_to_join(client, applicants[client]) for client in queue}
-        most_owed = sum(sessions.by_client[client].expected_bytes for client in sessions.online)
-        places = self._admission.admit(costs, most_owed)
-        for client in queue:
-            if client in places:
-                self.clients.serve(client, applicants[client], round_)
-            else:
-                self.clients.decline(client, applicants[client])
-                round_.stop_waiting_for(client)
-                round_.declined.add(client)
-                round_.declined_bytes += costs[client]
 
     def _close(self, round_: OpenRound, now: float) -> None:
+        self._states.move(Move.CLOSE)
         run, meter = self.run, self.meter
         since, sent, received = self._last_close
         self._last_close = Traffic(now, meter.sent, meter.received)
@@ -203,48 +274,58 @@ class Aggregator:
         self._pace = round_.pace
         offline = sorted(run.state.clients.keys() - self.sessions.online)
         self._empty_rounds = 0 if round_.uploads or meter.starved else self._empty_rounds + 1
-        self.clients.actions.append(Work(lambda: run.close(round_, traffic, offline), 0))
+        self._actions.append(Work(lambda: run.close(round_, traffic, offline), 0, Job.SETTLE))
 
-    def _on_settled(self, receipts: list[tuple[str, Receipt]], now: float) -> None:
-        assert self.clients.round
-        applicants, self.clients.round = self.clients.round.applicants, None
-        self.clients.actions += [Send(client, receipt) for client, receipt in receipts]
-        for client, join in applicants.items():
-            self.clients.decline(client, join)
-        self._has_given_up = self._is_hopeless()
-        if self.run.finished or self._has_given_up:
+    def _publish(self, now: float) -> None:
+        """Send the settled round's receipts, and open the next round or end the run."""
+        self._actions += [Send(client, receipt) for client, receipt in self._receipts]
+        self.clients.end_round(self._round)
+        if self.run.finished or self._is_hopeless:
+            self._states.move(Move.END)
             self.meter.ceiling = math.inf  # the final model is no part of any round
-            self._announce(now)
+            self._actions += self.handover.begin(now)
         else:
-            self._open(now)
+            self._open(Move.OPEN, now)
 
+    def _announce(self, now: float) -> None:
+        run, round_ = self.run, self.clients.round
+        plan = round_.plan if round_ else run.plan()
+        phase: Phase = "open" if round_ else "gathering"
+        sites = []
+        if self.state is State.FINISHED:
+            phase = "finished"
+            sites = [(name, each.paid) for name, each in run.state.clients.items() if each.devices]
+        announcement = Announcement(
+            run.id,
+            self.clients.epoch,
+            phase,
+            plan.number,
+            run.model.version,
+            run.model.digest,
+            max(0.0, round_.deadline - now) if round_ else 0.0,
+            run.state.accuracy or 0.0,
+            plan.terms,
+            plan.learning_rate,
+            plan.density_up,
+            plan.fedfa_advantage,
+            plan.evaluates,
+            site_pay=tuple(sites[:MAX_LISTED_SITES]),
+        )
+        self.clients.announcement_size = len(wire.encode(announcement)) + signatures.OVERHEAD
+        self._actions.append(Announce(announcement, len(self.sessions.online)))
+
+    @property
+    def _round(self) -> OpenRound:
+        assert self.clients.round
+        return self.clients.round
+
+    @property
+    def _has_ended_above(self) -> bool:
+        return self.site is not None and self.site.has_ended
+
+    @property
     def _is_hopeless(self) -> bool:
         """Whether no update was ever accepted, and the rounds are used up or all clients fail."""
         run, sessions = self.run, self.sessions.by_client.values()
         all_fail = min((session.failures for session in sessions), default=0) >= MAX_FAILURES
         return not run.model.version and (all_fail or run.state.round >= run.settings.rounds)
-
-    def _announce(self, now: float) -> None:
-        run, round_ = self.run, self.clients.round
-        self.done = run.finished or self._has_given_up
-        phase: Phase = "finished" if self.done else "open" if round_ else "gathering"
-        records = run.state.clients.items() if run.finished else ()
-        sites = [(name, record.paid) for name, record in records if record.devices]
-        announcement = Announcement(
-            run.id,
-            self.clients.epoch,
-            phase,
-            run.state.round + 1,
-            run.model.version,
-            run.model.digest,
-            max(0.0, round_.deadline - now) if round_ else 0.0,
-            run.state.accuracy or 0.0,
-            round_.terms if round_ else run.terms,
-            run.learning_rate,
-            run.density,
-            run.fedfa_advantage,
-            run.is_evaluation_round,
-            site_pay=tuple(sites[:MAX_LISTED_SITES]),
-        )
-        self.clients.announcement_size = len(wire.encode(announcement)) + signatures.OVERHEAD
-        self.clients.actions.append(Announce(announcement, len(self.sessions.online)))

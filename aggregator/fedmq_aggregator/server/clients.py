@@ -7,7 +7,7 @@ import logging
 import math
 
 from fedmq_aggregator.model.distribution import Download
-from fedmq_aggregator.server.admission import max_clients
+from fedmq_aggregator.server.admission import Admission, max_clients
 from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.server.sessions import Session, Sessions
@@ -24,6 +24,7 @@ from fedmq_shared.protocol.messages import (
     DEFAULT_POLICY,
     DP_SGD,
     SITE,
+    Bye,
     Declined,
     EvalResult,
     Failure,
@@ -54,11 +55,21 @@ class ClientHandler:
         self.announcement_size = 0
         self.actions: list[Action] = []
         self._meter = meter
+        self._admission = Admission(meter)
         self._last_model: Model | None = None
+
+    def on_message(self, client: str, message: Message, size: int, now: float) -> None:
+        match message:
+            case Hello():
+                self._on_hello(client, message)
+            case Bye(instance):
+                self._on_bye(client, instance, now)
+            case _:
+                self._on_round_message(client, message, size)
 
     # Coming and going.
 
-    def on_hello(self, client: str, hello: Hello) -> None:
+    def _on_hello(self, client: str, hello: Hello) -> None:
         run, round_, settings = self.run, self.round, self.run.settings
         if hello.layout != run.model.layout.digest:
             log.warning("Turned %s away: its model is not the federation's.", client)
@@ -132,12 +143,13 @@ class ClientHandler:
         return None
 
     def _forget(self, client: str) -> None:
-        self.run.forget(client)
+        del self.run.state.clients[client]
+        self.run.pipeline.join_rates.forget(client)
         self.sessions.drop(client)
         if self.round:
             self.round.stop_waiting_for(client)
 
-    def on_bye(self, client: str, instance: int, now: float) -> None:
+    def _on_bye(self, client: str, instance: int, now: float) -> None:
         session = self.sessions.by_client.get(client)
         if session is None or session.hello.instance != instance:  # an earlier process's will
             return
@@ -150,7 +162,42 @@ class ClientHandler:
 
     # A client's part in a round.
 
-    def on_message(self, client: str, message: Message, size: int) -> None:
+    def open_round(self, round_: OpenRound, bytes_before: int) -> None:
+        self.round, sessions = round_, self.sessions
+        for client in sorted(sessions.online):
+            round_.expect(client, sessions.by_client[client])
+        self._admission.open_round(self.run.settings, len(sessions.by_client), bytes_before)
+
+    def end_round(self, round_: OpenRound) -> None:
+        self.round = None
+        for client, join in round_.applicants.items():
+            self._decline(client, join)
+
+    def admit(self, round_: OpenRound) -> None:
+        """Under a hard budget, give places to the applicants that have waited longest."""
+        if not round_.applicants:
+            return
+        applicants, round_.applicants = round_.applicants, {}
+        records, sessions = self.run.state.clients, self.sessions
+        queue = sorted(applicants, key=lambda client: (records[client].admitted, client))
+        costs = {name: self._bytes_to_join(name, applicants[name], round_) for name in queue}
+        most_owed = sum(sessions.by_client[client].expected_bytes for client in sessions.online)
+        places = self._admission.admit(costs, most_owed)
+        for client in queue:
+            if client in places:
+                self._serve(client, applicants[client], round_)
+            else:
+                self._decline(client, applicants[client])
+                round_.stop_waiting_for(client)
+                round_.declined.add(client)
+                round_.declined_bytes += costs[client]
+
+    def on_delivered(self, client: str, size: int) -> None:
+        if session := self.sessions.by_client.get(client):
+            session.fetching = False
+            session.expected_bytes = max(0, session.expected_bytes - size)
+
+    def _on_round_message(self, client: str, message: Message, size: int) -> None:
         sessions, round_ = self.sessions, self.round
         if client not in sessions.by_client:  # a will can overtake the Hello of a reconnect
             if not ((departed := sessions.take_departed(client)) and self._enrol(client)):
@@ -176,7 +223,7 @@ class ClientHandler:
                 self._on_failure(client, session, message, round_)
 
     def _on_skip(self, client: str, skip: Skip, round_: OpenRound) -> None:
-        if skip.evaluates and self.run.is_evaluation_round and client not in round_.choices:
+        if skip.evaluates and round_.plan.evaluates and client not in round_.choices:
             self._send_model(client, Join(skip.round, skip.have), b"")
         round_.add_choice(client, skip)
 
@@ -192,12 +239,12 @@ class ClientHandler:
         elif not self.run.settings.hard_budget or session.expected_bytes:
             if current:
                 round_.add_choice(client, join)
-            self.serve(client, join, round_)
+            self._serve(client, join, round_)
         elif current and client not in round_.declined:
             round_.add_choice(client, join)
             round_.applicants[client] = join
         else:
-            self.decline(client, join)
+            self._decline(client, join)
 
     def _on_update(self, client: str, update: Update, size: int, round_: OpenRound) -> None:
         if not self._is_new(client, update.round, round_):
@@ -250,16 +297,16 @@ class ClientHandler:
         """Repeat a receipt, or release a client from a round that it can no longer report on."""
         held = self.round.uploads.get(client) if self.round else None
         if held is None or held.joined != joined:  # or else its receipt is still to come
-            answers = self.run.receipts(client=client, joined=joined)
+            answers = self.run.store.receipts(client=client, joined=joined)
             self.actions.append(Send(*answers[0]) if answers else Send(client, Declined(joined)))
 
-    def serve(self, client: str, join: Join, round_: OpenRound) -> None:
+    def _serve(self, client: str, join: Join, round_: OpenRound) -> None:
         run, session = self.run, self.sessions.by_client[client]
         uses_fedfa = join.augmented or run.settings.config.augment != "none"
         statistics = run.pipeline.fedfa.due_to(client, round_.number) if uses_fedfa else b""
         self._send_model(client, join, statistics)
         session.working_on, session.fetching = join.round, True
-        session.expected_bytes = self.bytes_to_join(client, join)
+        session.expected_bytes = self._bytes_to_join(client, join, round_)
         session.statistics_sent_in = round_.number if statistics else 0
         run.state.clients[client].admitted = round_.number
         if client in self.sessions.online:
@@ -284,12 +331,12 @@ class ClientHandler:
         capabilities = self.sessions.by_client[client].hello.capabilities
         return self.run.model.distributor.download(join.have, capabilities)
 
-    def bytes_to_join(self, client: str, join: Join) -> int:
+    def _bytes_to_join(self, client: str, join: Join, round_: OpenRound) -> int:
         model, last_upload = self.run.model, self.run.state.clients[client].upload_bytes
-        upload = last_upload or model.codec.estimated_size(model.layout, self.run.density)
+        upload = last_upload or model.codec.estimated_size(model.layout, round_.plan.density_up)
         return self._download(client, join).size + upload
 
-    def decline(self, client: str, join: Join) -> None:
+    def _decline(self, client: str, join: Join) -> None:
         self.sessions.by_client[client].release()
         self.actions.append(Send(client, Declined(join.round)))
 
@@ -303,4 +350,4 @@ class ClientHandler:
         round_.add_upload(upload, session.hello.examples)
 
     def _terms_of(self, joined: int, round_: OpenRound) -> RewardTerms:
-        return round_.terms if joined == round_.number else self.run.terms_of(joined)
+        return round_.plan.terms if joined == round_.number else self.run.store.terms_of(joined)

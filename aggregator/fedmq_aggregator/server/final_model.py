@@ -7,83 +7,53 @@ import math
 from collections.abc import Callable
 
 from fedmq_aggregator.server.run import Run
-from fedmq_shared.protocol.events import (
-    Action,
-    Announce,
-    Event,
-    Middleware,
-    Received,
-    Send,
-    StateMachine,
-)
-from fedmq_shared.protocol.messages import Bye, Collect, EvalResult, Final, Hello
+from fedmq_shared.protocol.events import Action, Send
+from fedmq_shared.protocol.messages import Bye, Collect, EvalResult, Final, Hello, Message
 from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import pack_tensors
 
 
-class FinalModelServer(Middleware):
-    """Holds back the notice that the run has finished until the final model is handed over.
+class Handover:
+    """Keeps track of who is owed the final model, and sends it once the run has ended.
 
     `origin` is version 0, for a run whose devices compare their models with training alone.
     """
 
-    def __init__(
-        self, inner: StateMachine, run: Run, final: Callable[[], Weights], origin: Weights | None
-    ) -> None:
-        super().__init__(inner)
+    def __init__(self, run: Run, final: Callable[[], Weights], origin: Weights | None) -> None:
         self._final_weights = final
         self._origin = origin
         self._run = run
         self._owed: set[str] = set(run.store.database.fact("owed") or ())
         self._away = set() if run.finished else self._owed.copy()  # until they say Hello
         self._final: Final | None = None
-        self._notice: Announce | None = None
-        self._closes_at = math.inf
+        self._deadline = math.inf  # until the handover begins
         self._last_left_at = -math.inf
-
-    @property
-    def wake_at(self) -> float:
-        if self._notice is None:
-            return self.inner.wake_at
-        if self._owed - self._away:
-            return self._closes_at
-        return min(self._closes_at, self._last_left_at + self._run.settings.decision_window)
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._owed)
 
     @property
-    def done(self) -> bool:
-        return self.inner.done and self._notice is None
+    def ends_at(self) -> float:
+        """When to stop waiting: at once if nobody is owed, and soon if all who are have left."""
+        if not self._owed:
+            return -math.inf
+        if self._owed - self._away:
+            return self._deadline
+        return min(self._deadline, self._last_left_at + self._run.settings.decision_window)
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        actions = []
-        for action in self.inner.handle(event, now):
-            if isinstance(action, Announce) and action.message.phase == "finished" and self._owed:
-                self._notice = action
-                self._closes_at = min(self._closes_at, now + self._run.settings.deadline)
-                actions += [self._send_model(client) for client in sorted(self._owed - self._away)]
-            else:
-                actions.append(action)
-        if isinstance(event, Received) and event.sender in self._run.state.clients:
-            actions += self._receive(event, now)
-        if self._notice and (not self._owed or now >= self.wake_at):
-            actions.append(self._notice)
-            self._notice = None
-            self._run.save_evaluation()
-            self._owe(set())
-        return actions
+    def begin(self, now: float) -> list[Action]:
+        """Send the model to all who are owed it. A repeat does not put the deadline off."""
+        self._deadline = min(self._deadline, now + self._run.settings.deadline)
+        return [self._send_model(client) for client in sorted(self._owed - self._away)]
 
-    def _owe(self, clients: set[str]) -> None:
-        """Store who still waits for the model, so that a restart leaves none of them without it."""
-        self._owed, database = clients, self._run.store.database
-        with database.transaction():
-            database.set_fact("owed", sorted(clients))
+    def end(self) -> None:
+        self._run.save_evaluation()
+        self._owe(set())
 
-    def _receive(self, event: Received, now: float) -> list[Action]:
-        client = event.sender
-        match event.message:
+    def on_message(self, client: str, message: Message, now: float) -> list[Action]:
+        has_begun = self._deadline < math.inf
+        match message:
             case Hello():
                 self._away.discard(client)
             case Bye() if client in self._owed:
@@ -93,11 +63,17 @@ class FinalModelServer(Middleware):
                 if client not in self._owed:
                     self._owe(self._owed | {client})
                 self._away.discard(client)
-                return [self._send_model(client)] if self._notice else []
-            case EvalResult(round=0) as result if self._notice and client in self._owed:
+                return [self._send_model(client)] if has_begun else []
+            case EvalResult(round=0) if has_begun and client in self._owed:
                 self._owed.remove(client)
-                self._run.evaluation.add(client, result._replace(round=self._run.state.round + 1))
+                self._run.evaluation.add(client, message._replace(round=self._run.state.round + 1))
         return []
+
+    def _owe(self, clients: set[str]) -> None:
+        """Store who still waits for the model, so that a restart leaves none of them without it."""
+        self._owed, database = clients, self._run.store.database
+        with database.transaction():
+            database.set_fact("owed", sorted(clients))
 
     def _send_model(self, client: str) -> Action:
         if self._final is None:

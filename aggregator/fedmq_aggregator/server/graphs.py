@@ -3,46 +3,38 @@
 import logging
 from collections.abc import Callable
 
+from fedmq_aggregator.server.states import Job
+from fedmq_shared.config.specs import MAX_CLIENTS
 from fedmq_shared.errors import FedmqError
-from fedmq_shared.protocol.events import (
-    Action,
-    Event,
-    Finished,
-    Middleware,
-    Received,
-    Send,
-    StateMachine,
-    Work,
-)
-from fedmq_shared.protocol.messages import AskGraphs, Graphs
+from fedmq_shared.protocol.events import Action, Send, Work
+from fedmq_shared.protocol.messages import Graphs
 
 log = logging.getLogger("fedmq")
 
 
-class GraphServer(Middleware):
-    """Exports the model when a client first asks for it. Run it inside `DeferDuringWork`."""
+class GraphServer:
+    """Exports the model when a client first asks for it."""
 
-    def __init__(self, inner: StateMachine, run: bytes, export: Callable[[], bytes]) -> None:
-        super().__init__(inner)
+    def __init__(self, run: bytes, export: Callable[[], bytes]) -> None:
         self._run = run
         self._export = export
         self._graphs: Graphs | None = None
-        self._first_to_ask = ""
+        self._waiting: set[str] = set()
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        match event:
-            case Received(client, AskGraphs()) if self._graphs:
-                return [Send(client, self._graphs)]
-            case Received(client, AskGraphs()):
-                self._first_to_ask = client
-                return [Work(self._exported, 0)]
-            case Finished(Graphs() as graphs):
-                self._graphs = graphs
-                return [Send(self._first_to_ask, graphs)]
-        return self.inner.handle(event, now)
+    def on_request(self, client: str) -> list[Action]:
+        if self._graphs:
+            return [Send(client, self._graphs)]
+        is_first = not self._waiting
+        if len(self._waiting) < MAX_CLIENTS:
+            self._waiting.add(client)
+        return [Work(lambda: self._exported(client), 0, Job.EXPORT)] if is_first else []
 
-    def _exported(self) -> Graphs:
-        log.info("Exporting the model for %s, which does not have it.", self._first_to_ask)
+    def on_exported(self, graphs: Graphs) -> list[Action]:
+        self._graphs = graphs
+        return [Send(client, graphs) for client in sorted(self._waiting)]
+
+    def _exported(self, client: str) -> Graphs:
+        log.info("Exporting the model for %s, which does not have it.", client)
         try:
             return Graphs(self._run, "", self._export())
         except FedmqError as error:

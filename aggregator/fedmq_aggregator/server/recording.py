@@ -3,14 +3,12 @@
 from typing import Any, NamedTuple
 
 from fedmq_aggregator.evaluation.federated import PooledScore
-from fedmq_aggregator.incentives.units import cpu_seconds
 from fedmq_aggregator.interfaces import RoundReport
-from fedmq_aggregator.records import Choice, ClosedRound, by_number
+from fedmq_aggregator.mechanism.units import cpu_seconds
+from fedmq_aggregator.records import TERM_KEYS, Choice, ClosedRound, by_number
 from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.state import ServerState
 from fedmq_shared.protocol.messages import Join, Skip
-
-TERM_KEYS = ("alpha", "beta", "gamma", "base_bonus", "seldom_bonus", "seldom_rate")
 
 
 class Traffic(NamedTuple):
@@ -19,6 +17,10 @@ class Traffic(NamedTuple):
     seconds: float
     sent: int
     received: int
+
+    @property
+    def bytes(self) -> int:
+        return self.sent + self.received
 
 
 def row_of(
@@ -34,16 +36,16 @@ def row_of(
         "round": round_.number,
         "seconds": state.seconds,
         "accuracy": state.accuracy,
-        "bytes": traffic.sent + traffic.received,
+        "bytes": traffic.bytes,
         "joined": [name for name, choice in choices if isinstance(choice, Join)],
         "augmented": [name for name, c in choices if isinstance(c, Join) and c.augmented],
         "skipped": [name for name, choice in choices if isinstance(choice, Skip)],
         "uploads": sorted(round_.uploads, key=by_number),
-        **dict(zip(TERM_KEYS, round_.terms, strict=False)),
+        **dict(zip(TERM_KEYS, round_.plan.terms, strict=False)),
         "balanced_accuracy": state.balanced_accuracy,
         **(devices.summary() if devices else {}),
         "budget": budget,
-        "cpu_seconds": sum(cpu_reports(round_)),
+        "cpu_seconds": sum(map(cpu_seconds, round_.costs)),
         "declined": sorted(round_.declined, key=by_number),
         "offline": offline,
         "failures": round_.failures,
@@ -57,10 +59,6 @@ def report_of(closed: ClosedRound) -> RoundReport:
     return RoundReport(
         row["round"], row["accuracy"], row["seconds"], row["bytes"], joined, skipped, pay
     )
-
-
-def cpu_reports(round_: OpenRound) -> list[float]:
-    return [cpu_seconds(upload.telemetry) for upload in round_.uploads.values() if upload.telemetry]
 
 
 def choices_in(round_: OpenRound) -> list[Choice]:

@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 
 from fedmq_aggregator.server.pace import Pace
 from fedmq_aggregator.server.sessions import Session
+from fedmq_aggregator.tuning.plan import RoundPlan
 from fedmq_aggregator.updates import Upload
-from fedmq_shared.protocol.messages import Join, RewardTerms, Skip
+from fedmq_shared.protocol.messages import Join, Skip, Telemetry
 
 
 @dataclass
 class OpenRound:
     """Who has chosen what, who is awaited, and what has come in."""
 
-    number: int
-    terms: RewardTerms
-    quorum: float | None
-    """The share of joiners that must report. With None, all must but the slow."""
+    plan: RoundPlan
     pace: Pace | None
     """This round's once half have reported, and until then an earlier round's."""
     opened_at: float
@@ -25,10 +23,6 @@ class OpenRound:
     decide_by: float
     idle_until: float
     """When it may close with nothing in it, so that idle clients cannot use up the rounds."""
-    awaits_all: bool
-    """Whether clients still at work on earlier rounds count among its joiners."""
-    needed: frozenset[str] = frozenset()
-    """Slow clients that are waited for all the same, up to the deadline."""
     undecided: set[str] = field(default_factory=set)
     awaited: dict[str, int] = field(default_factory=dict)
     """The clients that owe a report, each with its number of examples."""
@@ -48,6 +42,15 @@ class OpenRound:
     _by_examples: list[tuple[int, str]] | None = None  # those awaited once half had reported
     _patient_until: float = math.inf
 
+    @property
+    def number(self) -> int:
+        return self.plan.number
+
+    @property
+    def costs(self) -> list[Telemetry]:
+        """What the uploads cost, by their senders' reports."""
+        return [upload.telemetry for upload in self.uploads.values() if upload.telemetry]
+
     def should_close(self, now: float, *, budget_spent: bool) -> bool:
         """Whether the deadline has passed, or all have chosen and a quorum has reported."""
         if now >= min(self.deadline, self._patient_until):
@@ -60,7 +63,7 @@ class OpenRound:
             return False
         if not self._expected:
             return bool(self.uploads) or (bool(self.choices) and now >= self.idle_until)
-        return self.reports >= (self.quorum or 1) * self._expected - 1e-9
+        return self.reports >= (self.plan.quorum or 1) * self._expected - 1e-9
 
     def all_decided(self, now: float) -> bool:
         return not self.undecided or now >= self.decide_by
@@ -75,17 +78,17 @@ class OpenRound:
         """Give up on clients that stayed offline, and once half have reported, on stragglers."""
         while self._first_missed <= now:
             self.stop_waiting_for(next(iter(self.missing)))
-        if self.quorum == 1 or not 0 < self._expected <= 2 * self.reports:
+        if self.plan.quorum == 1 or not 0 < self._expected <= 2 * self.reports:
             return
         if self._by_examples is None:
             self.pace = Pace(now - self.opened_at, self._most_examples_reported)
             self._by_examples = sorted((n, client) for client, n in self.awaited.items())
         while self._by_examples and self._by_examples[-1][1] not in self.awaited:
             self._by_examples.pop()
-        largest = self._by_examples[-1][0] if self._by_examples and self.quorum is None else 0
+        largest = self._by_examples[-1][0] if self._by_examples and self.plan.quorum is None else 0
         assert self.pace
         self._patient_until = self.opened_at + self.pace.allowance(largest)
-        if any(client in self.awaited for client in self.needed):
+        if any(client in self.awaited for client in self.plan.needed):
             self._patient_until = math.inf
 
     def add_choice(self, client: str, choice: Join | Skip) -> None:
@@ -95,7 +98,7 @@ class OpenRound:
 
     def add_upload(self, upload: Upload, examples: int) -> None:
         self.uploads[upload.client] = upload
-        if upload.joined == self.number or self.awaits_all:
+        if upload.joined == self.number or self.plan.awaits_all:
             self.reports += 1
             self._most_examples_reported = max(self._most_examples_reported, examples)
         self.stop_waiting_for(upload.client)
@@ -106,10 +109,10 @@ class OpenRound:
         working_on = session.working_on
         if working_on == self.number:
             self.choices.setdefault(client, Join(working_on, None))
-        if working_on == self.number or (working_on and self.awaits_all):
+        if working_on == self.number or (working_on and self.plan.awaits_all):
             if client in self.applicants:
                 return
-            if self._is_slow(session) and client not in self.needed:
+            if self._is_slow(session) and client not in self.plan.needed:
                 self.slow.add(client)
             else:
                 self.awaited[client] = session.hello.examples
@@ -135,7 +138,7 @@ class OpenRound:
         self.slow.clear()
 
     def _is_slow(self, session: Session) -> bool:
-        if self.quorum is not None or self.awaits_all or self.pace is None:
+        if self.plan.quorum is not None or self.plan.awaits_all or self.pace is None:
             return False
         return session.seconds > self.pace.allowance(session.hello.examples)
 

@@ -16,10 +16,8 @@ from fedmq_shared.protocol.events import (
     Connected,
     Event,
     Meter,
-    Middleware,
     Received,
     Send,
-    StateMachine,
 )
 from fedmq_shared.protocol.messages import (
     Agreed,
@@ -94,35 +92,22 @@ def compatible(schemas: Mapping[str, Schema], own: Schema | None) -> dict[str, S
     return kept
 
 
-class SchemaResponder(Middleware):
+class SchemaResponder:
     """Answers every description with the run's schema, and every request for its recipe."""
 
-    def __init__(
-        self, inner: StateMachine, schema: Schema | None, run: bytes, recipe: bytes = b"{}"
-    ) -> None:
-        super().__init__(inner)
+    def __init__(self, schema: Schema | None, run: bytes, recipe: bytes = b"{}") -> None:
         self._schema = schema
         self._answer = Agreed(schema.pack() if schema else b"")
         self._recipe = Recipe(run, recipe, self._answer.schema)
         self._checked: set[str] = set()
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        match event:
-            case Received(client, AskRecipe()):
-                return [Send(client, self._recipe)]
-            case Received(client, Described(payload)):
-                if self._schema and _add_new(self._checked, client):
-                    _check_fit(client, payload, self._schema)
-                return [Send(client, self._answer)]
-        return self.inner.handle(event, now)
-
-
-def _add_new(clients: set[str], client: str) -> bool:
-    """Add a client to a set of bounded size. Returns whether the set grew."""
-    if client in clients or len(clients) >= MAX_CLIENTS:
-        return False
-    clients.add(client)
-    return True
+    def answer(self, client: str, question: AskRecipe | Described) -> Recipe | Agreed:
+        if isinstance(question, AskRecipe):
+            return self._recipe
+        if self._schema and client not in self._checked and len(self._checked) < MAX_CLIENTS:
+            self._checked.add(client)
+            _check_fit(client, question.schema, self._schema)
+        return self._answer
 
 
 def _check_fit(client: str, payload: bytes | memoryview, schema: Schema) -> None:

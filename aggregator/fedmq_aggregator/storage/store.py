@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedmq_aggregator.model.global_model import GlobalModel, Step
-from fedmq_aggregator.records import ClosedRound
+from fedmq_aggregator.records import TERM_KEYS, ClosedRound
 from fedmq_aggregator.state import ServerState
 from fedmq_aggregator.storage.checkpoints import Checkpoints
 from fedmq_aggregator.storage.database import Database
-from fedmq_aggregator.storage.ledger import Row
+from fedmq_aggregator.storage.ledger import Row, receipt_of
 from fedmq_aggregator.storage.verification import first_fault
 from fedmq_shared.errors import InputError
+from fedmq_shared.protocol.messages import Receipt, RewardTerms
 from fedmq_shared.state_dict import Stateful, pack_state, unpack_state
 from fedmq_shared.tensors.layout import Layout
 
@@ -112,6 +113,16 @@ class Store:
         """Return the model to the last committed round."""
         self._checkpoints = self._committed_checkpoints()
         self._checkpoints.restore(model, self.database.state().version)
+
+    def terms_of(self, closed_round: int) -> RewardTerms:
+        with self.database.decoding(f"round {closed_round}"):
+            row = self.database.round(closed_round)
+            return RewardTerms(*(float(row[key]) for key in TERM_KEYS))
+
+    def receipts(self, **entry: object) -> list[tuple[str, Receipt]]:
+        """The client and the receipt of each ledger entry that has these values."""
+        rows = self.database.ledger_rows(**entry)
+        return [(row["client"], receipt_of(row)) for row in rows if row["verdict"] != "settled"]
 
     def next_epoch(self) -> int:
         with self.database.transaction():

@@ -99,7 +99,8 @@ def _frozen(
     simulation: Simulation, stand_ins: Sequence[Trainer], costs: dict[str, tuple[float, float]]
 ) -> Game:
     run, names = simulation.server.run, [device.name for device in simulation.devices]
-    pipeline, terms, advantage = run.pipeline, run.terms, run.fedfa_advantage
+    pipeline, plan = run.pipeline, run.plan()
+    terms, advantage = plan.terms, plan.fedfa_advantage
     actions = 2 + (advantage is not None and stand_ins[0].can_augment)
     updates = {
         (name, action): _update(run, name, trainer, action)
@@ -118,7 +119,7 @@ def _frozen(
         paid = [
             updates[pair] for pair in joined.items() if pipeline.screen.standing(pair[0]).is_good
         ]
-        weighed = pipeline.weigh(paid, run.example_counts)
+        weighed = pipeline.weigh(paid, run.state.example_counts)
         for update, raw_gain in zip(weighed, pipeline.value(weighed), strict=True):
             bonus = payoff.bonus(terms, pipeline.join_rates.rate(update.client))
             gain, bonus, _ = pipeline.granted(update.client, raw_gain, bonus)
@@ -131,13 +132,15 @@ def _frozen(
 
 def _update(run: Run, name: str, trainer: Trainer, action: int) -> ClientUpdate:
     settings, rng = run.settings, np.random.default_rng([run.settings.seed, run.state.round])
+    plan = run.plan()
     config = settings.config._replace(augment="fedfa") if action == FEDFA else settings.config
     request = TrainRequest(
-        run.model.public, config, run.learning_rate, {}, rng, threading.Event(), action == FEDFA
+        run.model.public, config, plan.learning_rate, {}, rng, threading.Event(), action == FEDFA
     )
     result = trainer.train(request)
     sent = CompressedVector(len(result.delta), result.delta)
-    if (patch := run.model.codec.compress(result.delta, run.model.layout, run.density)) is not None:
+    patch = run.model.codec.compress(result.delta, run.model.layout, plan.density_up)
+    if patch is not None:
         sent = CompressedVector.of(patch, len(result.delta))
     return ClientUpdate(name, trainer.examples, 0, sent, sent.norm(), result.buffers)
 

@@ -27,7 +27,7 @@ def quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
-def show_start(run: Run) -> None:
+def show_start(run: Run, *, is_site: bool) -> None:
     """Log the model's size, and whether the run is new, resumed or finished."""
     layout, closed = run.model.layout, run.state.round
     log.info("Model: %s parameters, %s.", f"{layout.size:,}", format_size(layout.dense_bytes))
@@ -38,7 +38,7 @@ def show_start(run: Run) -> None:
                 "Raise it, or leave it unset.",
                 key.replace("_", "-"),
             )
-    if run.finished and run.is_site:
+    if run.finished and is_site:
         log.info("%s has served its run to the end.", run.store.folder)
     elif run.state.stopped_early:
         text = "%s stopped early, in round %d. Change --rounds to go on."

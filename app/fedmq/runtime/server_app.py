@@ -4,9 +4,8 @@ import logging
 import platform
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,23 +18,26 @@ from fedmq.runtime.results.result import Result
 from fedmq.runtime.results.result_files import ResultFiles
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.tuning import TuningWatcher, retuned
-from fedmq.user_code.rules import server_rules
-from fedmq_aggregator.adaptation.momentum import BLIND_MOMENTUM
+from fedmq.user_code.rules import server_callbacks, server_rules
 from fedmq_aggregator.evaluation.central import Evaluator
+from fedmq_aggregator.mechanism.pipeline import RoundPipeline
 from fedmq_aggregator.model.global_model import GlobalModel
 from fedmq_aggregator.model.history import History
+from fedmq_aggregator.model.momentum import BLIND_MOMENTUM
 from fedmq_aggregator.records import ClosedRound
 from fedmq_aggregator.server.aggregator import Aggregator
-from fedmq_aggregator.server.deferral import DeferDuringWork
-from fedmq_aggregator.server.final_model import FinalModelServer
+from fedmq_aggregator.server.final_model import Handover
 from fedmq_aggregator.server.graphs import GraphServer
 from fedmq_aggregator.server.recording import report_of
 from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.server.schema import SchemaResponder
+from fedmq_aggregator.site.downlink import Downlink
+from fedmq_aggregator.site.tuner import SiteTuner
 from fedmq_aggregator.storage.diagnosis import why_untrained
 from fedmq_aggregator.storage.display_names import save_display_names
 from fedmq_aggregator.storage.presence import heartbeat
 from fedmq_aggregator.storage.store import Store
+from fedmq_aggregator.tuning.tuner import Tuner
 from fedmq_aggregator.updates import sample_of
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
@@ -47,6 +49,7 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import SETTINGS_FILE, save_description
+from fedmq_shared.protocol.events import Posted
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
 from fedmq_shared.storage import check_run_folder, sole_use_of
@@ -81,30 +84,36 @@ class ServerApp:
         )
         check_fit(spec, settings, network)
         self.origin = initial = network.read()
-        self.run = Run(
+        pipeline = RoundPipeline(
             settings,
             _global_model(network.layout, initial, settings, bool(spec.validation)),
             Evaluator(network, spec.validation) if spec.validation else None,
-            replace(server_rules(settings, spec.objects), site=spec.site),
+            server_rules(settings, spec.objects),
+        )
+        self.run = Run(
+            SiteTuner(settings, pipeline) if spec.site else Tuner(settings, pipeline),
+            server_callbacks(settings, spec.objects),
+            {"site": spec.site} if spec.site else {},
             store,
             _identity(spec, settings),
             fresh_id,
         )
         self.results = ResultFiles(spec, self.run, network)
-        self.aggregator = Aggregator(self.run)
         origin = initial if settings.local_layers or settings.fine_tune else None
-        self.final = FinalModelServer(self.aggregator, self.run, self.results.final_weights, origin)
         recipe = pack_recipe(
             settings,
             has_named_model=bool(spec.schema),
             holdout=self.run.holdout,
             split=spec.split_above,
         )
-        role = SchemaResponder(
-            GraphServer(self.final, self.run.id, self._graphs), spec.schema, self.run.id, recipe
+        self.aggregator = Aggregator(
+            self.run,
+            SchemaResponder(spec.schema, self.run.id, recipe),
+            GraphServer(self.run.id, self._graphs),
+            Handover(self.run, self.results.final_weights, origin),
         )
         self.node = Node(
-            DeferDuringWork(role),
+            self.aggregator,
             Address(Topics(settings.federation), AGGREGATOR),
             signer,
             chunk_size=settings.chunk_size,
@@ -113,10 +122,16 @@ class ServerApp:
         tuning = TuningWatcher(store.folder, self.retune)
         self.run.on_commit += [self._after_round, lambda _: tuning.check()]
 
+    def link_up(self, post_up: Callable[[Posted], None], on_ready: Callable[[], None]) -> None:
+        """Make a site follow the run above. `on_ready` starts the half that `post_up` reaches."""
+        assert self._spec.site
+        handover = self.aggregator.handover
+        self.aggregator.site = Downlink(self.run, self._spec.site, handover, post_up, on_ready)
+
     def retune(self, changes: Mapping[str, Any]) -> None:
         """Change thresholds between rounds."""
         self.settings = retuned(self.settings, changes, len(self.aggregator.sessions.online))
-        self.run.retune(self.settings)
+        self.run.tuner.retune(self.settings)
 
     def write_results(self) -> Result:
         """Write the results of a run that has ended. One that accepted no update has failed."""
@@ -214,7 +229,7 @@ def open_aggregator(
 def _add_displays(stack: ExitStack, server: ServerApp, spec: ServerSpec) -> None:
     run = server.run
     if spec.logs_rounds:
-        progress.show_start(run)
+        progress.show_start(run, is_site=spec.site is not None)
     if spec.shows_bar:
         bar = progress_bar(run.state.round, run.settings.rounds, server.results.metric)
         run.on_commit.append(stack.enter_context(bar))

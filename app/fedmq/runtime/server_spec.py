@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmq.models.registry import named_task
-from fedmq_aggregator.server.run import SiteAccounts
+from fedmq_aggregator.site.accounts import Accounts
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import Recipe
 from fedmq_shared.config.settings import Settings
@@ -34,7 +34,7 @@ class ServerSpec:
     """What pages and progress lines call a client, where that is not its name."""
     objects: Objects = field(default_factory=dict)
     """The plug-ins that were given as Python objects."""
-    site: SiteAccounts | None = None
+    site: Accounts | None = None
     split_above: Recipe | None = None
     """How the run above a site splits its data, which the site tells its devices."""
     shows_bar: bool = False

@@ -10,11 +10,10 @@ from fedmq.runtime.server_spec import ServerSpec
 from fedmq.simulator.hosts import Hardware, Host
 from fedmq.simulator.simulation import ClientSpec, Device, LazyStateStore, Simulation
 from fedmq.simulator.workers import Workers
-from fedmq.site.accounts import Accounts
-from fedmq.site.downlink import Downlink
 from fedmq.site.settings import for_site
 from fedmq.site.uplink import make_uplink
 from fedmq_aggregator.records import simulated_run_id
+from fedmq_aggregator.site.accounts import Accounts
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import FedmqError, InputError
@@ -55,7 +54,7 @@ class Site:
             self.uplink.boot(app.node, app.will)
 
         self.local.server = server
-        server.node.role = Downlink(server, accounts, self.uplink.post, boot_uplink)
+        server.link_up(self.uplink.post, boot_uplink)
 
 
 class SitesSimulation(Simulation):

@@ -13,10 +13,9 @@ from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_live, show_key
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq.runtime.serving import collect_schemas
-from fedmq.site.accounts import Accounts
-from fedmq.site.downlink import Downlink
 from fedmq.site.settings import for_site
 from fedmq.site.uplink import make_uplink
+from fedmq_aggregator.site.accounts import Accounts
 from fedmq_aggregator.storage.database import Database
 from fedmq_broker.admin.provision import UPSTREAM_FOLDER
 from fedmq_broker.mqtt.driver import LiveDriver
@@ -219,6 +218,6 @@ def _drive(
         def post_up(event: Posted) -> None:
             drivers[0].post(event)
 
-        server.node.role = Downlink(server, accounts, post_up, start_above)
+        server.link_up(post_up, start_above)
         log.info("Serving devices at %s.", endpoint)
         below.run()

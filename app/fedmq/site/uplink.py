@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmq.site.accounts import Accounts
+from fedmq_aggregator.site.accounts import Accounts
 from fedmq_broker.transport.node import Node, Packet
 from fedmq_client.device import DeviceStatus, OwnerLimits
 from fedmq_client.policy.controller import ParticipationController

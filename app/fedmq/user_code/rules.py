@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fedmq.user_code import guards
-from fedmq_aggregator.adaptation.early_stopping import EarlyStopping
 from fedmq_aggregator.aggregation.rules import AGGREGATION_RULES
-from fedmq_aggregator.incentives.reward import StandardReward
-from fedmq_aggregator.incentives.valuation import VALUATIONS
 from fedmq_aggregator.interfaces import Callback
-from fedmq_aggregator.server.run import Rules
+from fedmq_aggregator.mechanism.pipeline import Rules
+from fedmq_aggregator.mechanism.reward import StandardReward
+from fedmq_aggregator.mechanism.valuation import VALUATIONS
+from fedmq_aggregator.tuning.early_stopping import EarlyStopping
 from fedmq_shared.config.settings import PLUGIN_SETTINGS, Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.user_code.importing import Objects, source_of
@@ -44,17 +44,20 @@ def server_rules(settings: Settings, objects: Objects) -> Rules:
 
     aggregate, valuation, reward = settings.aggregate, settings.valuation, settings.reward
     own_reward = own(guards.RewardPlugIn, "reward", reward) if is_factory(reward) else None
-    callbacks: dict[str, Callback] = {}
-    if settings.patience:
-        callbacks[f"early stopping after {settings.patience}"] = EarlyStopping(settings.patience)
-    for spec in settings.callback:  # state is stored by name, so their order may change
-        callback = own(guards.CallbackPlugIn, "callback", spec)
-        key = f"callback {callback.name}"
-        callbacks[f"{key} {len(callbacks)}" if key in callbacks else key] = callback
     return Rules(
         AGGREGATION_RULES.get(aggregate) or own(guards.AggregationPlugIn, "aggregate", aggregate),
         VALUATIONS.get(valuation) or own(guards.ValuationPlugIn, "valuation", valuation),
         own_reward or StandardReward(),
         own_reward.name if own_reward else None,
-        callbacks,
     )
+
+
+def server_callbacks(settings: Settings, objects: Objects) -> dict[str, Callback]:
+    callbacks: dict[str, Callback] = {}
+    if settings.patience:
+        callbacks[f"early stopping after {settings.patience}"] = EarlyStopping(settings.patience)
+    for spec in settings.callback:  # state is stored by name, so their order may change
+        callback = guards.CallbackPlugIn(*source_of("callback", spec, objects))
+        key = f"callback {callback.name}"
+        callbacks[f"{key} {len(callbacks)}" if key in callbacks else key] = callback
+    return callbacks

@@ -17,8 +17,8 @@ from fedmq.local.federation import Federation
 from fedmq.plugins import ClientUpdate, StepEvaluator
 from fedmq.reporting.tabulate import markdown, mean_and_std
 from fedmq.user_code.guards import ValuationPlugIn
-from fedmq_aggregator.aggregation.weighting import DEFAULT_COUNT_CAP
-from fedmq_aggregator.incentives.valuation import VALUATIONS
+from fedmq_aggregator.mechanism.valuation import VALUATIONS
+from fedmq_aggregator.mechanism.weighting import DEFAULT_COUNT_CAP
 from fedmq_aggregator.records import ClosedRound
 from fedmq_shared.config.settings import Settings
 

@@ -6,7 +6,7 @@ from support import client_update
 from fedmq_aggregator.aggregation.buffers import mean_buffers
 from fedmq_aggregator.aggregation.rules import AGGREGATION_RULES
 from fedmq_aggregator.aggregation.server_optimizer import ServerOptimizer
-from fedmq_aggregator.aggregation.weighting import (
+from fedmq_aggregator.mechanism.weighting import (
     believed_examples,
     fedavg_weights,
     plausible_examples,

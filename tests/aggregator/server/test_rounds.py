@@ -7,12 +7,14 @@ import pytest
 from support import entries, tiny
 
 from fedmq.runtime.server_app import open_aggregator
+from fedmq_aggregator.mechanism.needed import NeededClients
 from fedmq_aggregator.server import clients
-from fedmq_aggregator.server.run import Run
+from fedmq_aggregator.server.states import State
 from fedmq_shared.protocol.events import (
     Announce,
     Connected,
     Delivered,
+    Disconnected,
     Finished,
     Malformed,
     Received,
@@ -21,9 +23,11 @@ from fedmq_shared.protocol.events import (
     Work,
 )
 from fedmq_shared.protocol.messages import (
+    AskGraphs,
     Bye,
     Declined,
     Failure,
+    Graphs,
     Hello,
     Join,
     Mismatch,
@@ -64,7 +68,8 @@ class Desk:
         actions = self.aggregator.handle(event, self.now)
         for action in actions:  # the list grows, as each round is settled at once
             if isinstance(action, Work):
-                actions += self.aggregator.handle(Finished(action.run(), 0.0, 1.0), self.now)
+                finished = Finished(action.run(), 0.0, 1.0, action.job)
+                actions += self.aggregator.handle(finished, self.now)
         return [action.message for action in actions if isinstance(action, Send | Announce)]
 
     def say(self, name, message, after=0.0):
@@ -124,7 +129,7 @@ def test_sync_waits_for_all_until_the_deadline(desk):
 
 
 def test_a_needed_client_is_waited_for_until_the_deadline(desk, monkeypatch):
-    monkeypatch.setattr(Run, "needed", frozenset("b"))
+    monkeypatch.setattr(NeededClients, "names", frozenset("b"))
     d = desk("ab", deadline=60)
     d.join("ab")
     d.report("a", after=1)
@@ -306,3 +311,27 @@ def test_a_repeated_join_gets_the_fedfa_statistics_again(desk):
         (model,) = d.say("a", Join(2, None, None, augmented=True))
         d.feed(Delivered("a", 10, 0.0))
         assert isinstance(model, Model) and model.features
+
+
+def test_messages_wait_while_a_round_settles_and_its_receipts_wait_for_a_connection(desk):
+    d = desk("a")
+    d.join("a")
+    aggregator = d.aggregator
+    update = Update(d.run.id, 1, 0, 60, COSTS, "dense", delta(), b"", b"")
+    (work,) = aggregator.handle(Received("a", update, 10), 0.0)
+    assert d.greet("b") == d.feed(Disconnected()) == [] and aggregator.state is State.SETTLING
+    assert d.feed(Finished(work.run(), 0.0, 1.0, work.job)) == []
+    assert aggregator.state is State.SETTLED
+    receipt, announcement, welcome, *_ = d.feed(Connected())
+    assert (receipt.round, announcement.round, type(welcome)) == (1, 2, Welcome)
+    assert aggregator.state is State.OPEN
+
+
+def test_one_export_serves_all_who_ask_and_the_round_goes_on_meanwhile(desk):
+    d = desk("a")
+    (work,) = d.aggregator.handle(Received("x", AskGraphs(d.run.id), 10), 0.0)
+    assert d.aggregator.handle(Received("y", AskGraphs(d.run.id), 10), 0.0) == []
+    assert isinstance(d.say("a", Join(1, None))[0], Model)
+    graphs = Graphs(d.run.id, "", b"graphs")
+    assert d.feed(Finished(graphs, 0.0, 1.0, work.job)) == [graphs, graphs]
+    assert d.say("z", AskGraphs(d.run.id)) == [graphs]

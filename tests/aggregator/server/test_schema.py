@@ -1,11 +1,10 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 
 from fedmq_aggregator.server.schema import SchemaCollector, SchemaResponder, compatible
 from fedmq_shared.errors import InputError
-from fedmq_shared.protocol.events import Meter, Received
+from fedmq_shared.protocol.events import Received
 from fedmq_shared.protocol.messages import Described
 from fedmq_shared.schema import Schema
 
@@ -49,8 +48,7 @@ def test_a_misfit_is_named_once_and_does_not_end_the_wait_for_others(caplog):
 
 
 def test_a_misfit_that_comes_late_is_named(caplog):
-    inner = SimpleNamespace(meter=Meter(), handle=lambda *_: [])
-    responder = SchemaResponder(inner, table("xy"), b"new")
-    responder.handle(described("restarted", table("yx")), 0)
-    responder.handle(described("late-misfit", table("x")), 0)
+    responder = SchemaResponder(table("xy"), b"new")
+    responder.answer("restarted", Described(table("yx").pack()))
+    responder.answer("late-misfit", Described(table("x").pack()))
     assert [line.split()[0] for line in caplog.messages] == ["late-misfit"]

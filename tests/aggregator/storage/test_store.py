@@ -77,7 +77,12 @@ def test_a_resumed_run_has_the_screening_and_fedfa_state_of_one_that_never_stopp
     def state_of(run):
         history, fedfa = run.model.history, run.pipeline.fedfa
         recent = [history.weights(version).vector for version in history.versions]
-        rules = (run.pipeline.screen, run.pipeline.weighting, fedfa, run.controller)
+        rules = (
+            run.pipeline.screen,
+            run.pipeline.weighting,
+            fedfa,
+            run.tuner.rules()["controller"],
+        )
         return pack_state(
             [history.trends, recent, fedfa.merged(), *(r.state_dict() for r in rules)]
         )

@@ -14,7 +14,7 @@ from fedmq.reporting import audit
 from fedmq.reporting.dashboard.history import History
 from fedmq.runtime.server_app import ServerApp
 from fedmq.simulator.sites import site_spec
-from fedmq.site.accounts import Accounts
+from fedmq_aggregator.site.accounts import Accounts
 from fedmq_aggregator.storage.store import Store
 
 SCHEDULES = int(os.environ.get("FEDMQ_SCHEDULES", 12))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support import digits, entries
 
-from fedmq_aggregator.adaptation.fedfa import FedFAEvidence
 from fedmq_aggregator.records import Entry
+from fedmq_aggregator.tuning.fedfa import FedFAEvidence
 from fedmq_client.policy.interfaces import Observation, Outcome
 from fedmq_client.policy.learned import DQNPolicy
 from fedmq_shared.protocol.messages import RewardTerms

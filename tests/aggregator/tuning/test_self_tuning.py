@@ -6,11 +6,11 @@ from support import LINEAR, blobs, entries, tiny
 from torch import nn
 
 import fedmq
-from fedmq_aggregator.adaptation.density import DensityController
-from fedmq_aggregator.adaptation.momentum import MomentumSearch
-from fedmq_aggregator.adaptation.progress import Progress
 from fedmq_aggregator.evaluation.central import Score
 from fedmq_aggregator.model.global_model import GlobalModel
+from fedmq_aggregator.model.momentum import MomentumSearch
+from fedmq_aggregator.tuning.density import DensityController
+from fedmq_aggregator.tuning.progress import Progress
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.compression.codecs import CODECS
 from fedmq_shared.dataset import ArrayDataset
@@ -82,7 +82,7 @@ def test_a_long_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
 def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_generous_budget(
     monkeypatch,
 ):
-    monkeypatch.setattr("fedmq_aggregator.adaptation.density.EARLY_ROUNDS", 4)
+    monkeypatch.setattr("fedmq_aggregator.tuning.density.EARLY_ROUNDS", 4)
     wide = fedmq.Task(lambda: nn.Sequential(nn.Linear(400, 300), nn.ReLU(), nn.Linear(300, 3)))
 
     def loads(**values):
@@ -93,7 +93,7 @@ def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_gener
     assert min(free[-4:]) > 1.5 * free[3]
     assert loads(budget=10**9) == free
     assert max(loads(budget=round(1.5 * free[3]))[4:]) < 1.5 * free[3]
-    monkeypatch.setattr("fedmq_aggregator.adaptation.progress.PATIENCE", 0)
+    monkeypatch.setattr("fedmq_aggregator.tuning.progress.PATIENCE", 0)
     assert max(loads()[4:]) < 1.5 * free[3]
 
 

@@ -5,7 +5,7 @@ from support import client_update
 from fedmq_aggregator.aggregation.server_optimizer import ServerOptimizer
 from fedmq_aggregator.evaluation.central import Score
 from fedmq_aggregator.evaluation.step import StepPreview
-from fedmq_aggregator.incentives.valuation import VALUATIONS, shapley_values
+from fedmq_aggregator.mechanism.valuation import VALUATIONS, shapley_values
 from fedmq_shared.tensors.layout import Weights
 
 UPDATES = [client_update([2, 0], 0.5), client_update([-1, 1], 0.5)]

@@ -4,11 +4,11 @@ A device cannot wait for the aggregator above, which may be out of reach. So eac
 once, as an advance. When the site itself is paid, a `settled` entry makes up the difference.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fedmq_aggregator.mechanism.pipeline import Settlement
 from fedmq_aggregator.records import Entry, by_number
 from fedmq_aggregator.state import ServerState
 from fedmq_shared.handoffs import Fetched, Pooled
@@ -42,12 +42,11 @@ class Accounts:
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def add(self, entries: Sequence[Entry]) -> None:
-        """Take a local round's entries."""
-        accepted = [entry for entry in entries if entry.share]
-        if accepted:  # a believed count over its share is the round's total; a false one is more
-            total = round(min(entry.examples / entry.share for entry in accepted))
-            self.examples = max(total, self.examples if self._unsent else 0)
+    def add(self, settlement: Settlement) -> None:
+        """Take a local round. Rounds that go up together count as the largest of them."""
+        accepted = [entry for entry in settlement.entries if entry.share]
+        if accepted:
+            self.examples = max(round(settlement.examples), self.examples if self._unsent else 0)
         for entry in accepted:
             self._unsent[entry.client] = self._unsent.get(entry.client, 0.0) + entry.pay
             if entry.epsilon is not None:
@@ -79,12 +78,12 @@ class Accounts:
         reason = f"round {self.in_flight.announcement.round} above paid {pay:.4g}"
         advances, self._sent, self.in_flight = self._sent, {}, None
         self.received += pay
-        return _settlement(advances, pay, reason, state)
+        return _settled_entries(advances, pay, reason, state)
 
     def write_off(self, state: ServerState) -> list[Entry]:
         """Take back the advances for work that the run above ended without."""
         advances, self._unsent = self._unsent, {}
-        return _settlement(advances, 0.0, "the run above ended without it", state)
+        return _settled_entries(advances, 0.0, "the run above ended without it", state)
 
     def state_dict(self) -> dict[str, Any]:
         flight = self.in_flight
@@ -119,7 +118,7 @@ def _announcement(stored: dict[str, Any] | bytes) -> Announcement:
     return Announcement(**stored)._replace(terms=RewardTerms(*stored["terms"]))
 
 
-def _settlement(
+def _settled_entries(
     advances: dict[str, float], pay: float, reason: str, state: ServerState
 ) -> list[Entry]:
     claims = {client: max(advance, 1e-12) for client, advance in advances.items()}

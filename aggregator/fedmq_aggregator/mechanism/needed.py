@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedmq_aggregator.records import Entry
+from fedmq_shared.config.settings import ServerSettings
 
 log = logging.getLogger("fedmq")
 
 NEEDED_GAIN = 2.0  # of ΔQ, where a usual update has 1
 PATIENCE = 20  # updates; while rounds wait, the model knows its data, so large gains come seldom
+FAR_BEHIND = 5  # steps; a client this late adds too little to teach a class by itself
+
+
+def can_find_needed(settings: ServerSettings) -> bool:
+    """Whether the wait is ours to choose, and ΔQ shows what a client's data is worth."""
+    has_gains = settings.valuation != "off" and settings.units == "relative"
+    return has_gains and settings.mode == "async" and settings.quorum is None
 
 
 class NeededClients:
@@ -21,6 +29,7 @@ class NeededClients:
 
     def __init__(self) -> None:
         self._updates_left: dict[str, int] = {}
+        self._has_warned = False
 
     @property
     def names(self) -> frozenset[str]:
@@ -42,6 +51,19 @@ class NeededClients:
                     )
             elif had:
                 log.warning("Rounds no longer wait for %s.", entry.client)
+
+    def warn_of_late(self, entries: Sequence[Entry], waited_for: frozenset[str]) -> None:
+        behind = (entry for entry in entries if entry.staleness >= FAR_BEHIND)
+        late = next((entry for entry in behind if entry.client not in waited_for), None)
+        if late and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "An update from %s came %d rounds late, as rounds are not waiting for it. "
+                "If a class that only it holds is not being learned, use --mode sync, with a "
+                "--deadline that it can meet.",
+                late.client,
+                late.staleness,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates_left": dict(self._updates_left)}

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmq_aggregator.incentives.controller import RewardController, Signals
+from fedmq_aggregator.mechanism.controller import RewardController, Signals
 from fedmq_shared.config.loading import resolve
 
 CALM = Signals(accuracy=0.9, demand=0, cpu_seconds=0, joined=10, asked=10, participation=0.42)

@@ -52,7 +52,10 @@ class Weighting:
         )
         examples = [believed(u.examples, median, u.norm / usual, cap) for u in updates]
         weights = fedavg_weights(examples, [update.staleness for update in updates])
-        weighed = [replace(u, weight=weight) for u, weight in zip(updates, weights, strict=True)]
+        weighed = [
+            replace(update, weight=weight, believed_examples=count)
+            for update, weight, count in zip(updates, weights, examples, strict=True)
+        ]
         if not self._clip:
             return weighed
         # A client that is far larger than the rest takes more steps, so its update is longer.

@@ -18,7 +18,6 @@ GROWTH_AIM = 0.5  # of the budget: a load that grows by choice stays well clear 
 ALPHA_DECAY = 0.8
 MIN_JOINERS = 2
 FIRST_BONUS = 1.0  # twice a usual device's costs, so that nearly all join from the start
-MAX_COMPRESSION_FACTOR = 4.0
 
 
 class Signals(NamedTuple):
@@ -59,9 +58,9 @@ class RewardController:
         )
 
     @property
-    def compression_factor(self) -> float:
-        """How many times fewer entries the codec should send, to ease communication."""
-        return min(math.exp(2 * self._integrals["communication"]), MAX_COMPRESSION_FACTOR)
+    def congestion(self) -> float:
+        """How far a load over the budget has moved β; 0 while the budget holds."""
+        return self._integrals["communication"]
 
     @property
     def headroom(self) -> float:

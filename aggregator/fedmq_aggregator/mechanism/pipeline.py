@@ -1,16 +1,13 @@
-"""Settles a round: screen, weigh, value, pay, and step the model."""
+"""Settles a round: screen, weigh, aggregate, value, pay, and step the model."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-from fedmq_aggregator.adaptation.momentum import MomentumSearch
 from fedmq_aggregator.aggregation.buffers import mean_buffers
 from fedmq_aggregator.aggregation.fedfa import FedFAStatistics
-from fedmq_aggregator.aggregation.weighting import Weighting
 from fedmq_aggregator.evaluation.step import StepPreview
-from fedmq_aggregator.incentives.reward import JoinRates
-from fedmq_aggregator.incentives.units import Units
 from fedmq_aggregator.interfaces import (
     AggregationRule,
     Contribution,
@@ -18,55 +15,93 @@ from fedmq_aggregator.interfaces import (
     RewardRule,
     Valuation,
 )
+from fedmq_aggregator.mechanism.credibility import Credibility
+from fedmq_aggregator.mechanism.reward import JoinRates
+from fedmq_aggregator.mechanism.scores import PeerScorer, Scorer, ValidationScorer
+from fedmq_aggregator.mechanism.screen import Screen
+from fedmq_aggregator.mechanism.units import Units
+from fedmq_aggregator.mechanism.weighting import Weighting
 from fedmq_aggregator.model.global_model import GlobalModel, Step
+from fedmq_aggregator.model.momentum import MomentumSearch
 from fedmq_aggregator.records import Entry
-from fedmq_aggregator.screening.credibility import Credibility
-from fedmq_aggregator.screening.screen import Screen
 from fedmq_aggregator.updates import ClientUpdate, Upload
+from fedmq_shared.config.settings import ServerSettings
+from fedmq_shared.protocol.messages import Join, Skip
 from fedmq_shared.tensors.layout import Weights
 
 MAX_REASON = 200
 
 
-@dataclass
+class Rules(NamedTuple):
+    """The replaceable rules that settle a round: built in, or a user's own."""
+
+    aggregation: AggregationRule
+    valuation: Valuation
+    reward: RewardRule
+    reward_name: str | None  # for the ledger; None for the standard rule
+
+
+class Settlement(NamedTuple):
+    """What became of a round's uploads."""
+
+    entries: list[Entry]  # one for each upload
+    step: Step | None  # of the model, if any update was accepted
+    examples: float  # behind that step, as far as the clients' counts were believed
+
+
 class RoundPipeline:
     """The rules that a round's uploads pass through. Each rule owns its state."""
 
-    model: GlobalModel
-    evaluator: ModelEvaluator | None
-    screen: Screen
-    credibility: Credibility | None
-    weighting: Weighting
-    valuation: Valuation
-    units: Units
-    reward: RewardRule
-    reward_name: str | None
-    """The name of the reward rule, for the ledger; None for the standard one."""
-    aggregation: AggregationRule
-    momentum_search: MomentumSearch | None
-    join_rates: JoinRates = field(default_factory=JoinRates)
-    fedfa: FedFAStatistics = field(default_factory=FedFAStatistics)
+    def __init__(
+        self,
+        settings: ServerSettings,
+        model: GlobalModel,
+        evaluator: ModelEvaluator | None,
+        rules: Rules,
+    ) -> None:
+        self.model = model
+        self.evaluator = evaluator
+        self.aggregation, self.valuation, self.reward, self.reward_name = rules
+        scorer: Scorer | None = None
+        if history := model.history:
+            scorer = ValidationScorer(evaluator, history) if evaluator else PeerScorer(history)
+        self.screen = Screen(scorer)
+        self.credibility = Credibility(settings.config) if settings.screening else None
+        self.weighting = Weighting(settings.count_cap, clip=settings.screening)
+        self.units = Units(relative=settings.units == "relative")
+        self.join_rates = JoinRates()
+        self.fedfa = FedFAStatistics()
+        self.momentum_search = None
+        if evaluator and settings.server_momentum is None:
+            self.momentum_search = MomentumSearch(model, evaluator)
 
     def settle(
-        self, round_: int, uploads: Sequence[Upload], counts: Mapping[str, int], density: float
-    ) -> tuple[list[Entry], Step | None]:
-        """Return a ledger entry for each upload, and the model's step if it took one.
-
-        `counts` has the examples that each known client claims.
-        """
+        self,
+        round_: int,
+        choices: Mapping[str, Join | Skip],
+        uploads: Sequence[Upload],
+        counts: Mapping[str, int],
+        density: float,
+    ) -> Settlement:
+        """Settle a round. `counts` has the examples that each known client claims."""
+        # 1. Screen.
         sound = [upload.update for upload in uploads if upload.update]
         self.weighting.observe(sound, self.model.master.buffers)
         rejected = self.screen.review(sound, counts)
+        # 2. Weigh.
         accepted = self.weigh([u for u in sound if u.client not in rejected], counts)
         if self.credibility:
             self.credibility.observe(accepted)
+        # 3. Aggregate.
         update = self.aggregation.aggregate(accepted) if accepted else None
         buffers = mean_buffers(accepted)
         if update is not None and self.momentum_search:
             self.model.optimizer.momentum = self.momentum_search.choose(update, buffers)
+        # 4. Value.
         raw_gains = self.value(accepted)
         self.units.observe(raw_gains, [upload.telemetry for upload in uploads if upload.telemetry])
-
+        # 5. Pay.
+        self.join_rates.observe(choices)
         worth = {u.client: (u.weight, raw) for u, raw in zip(accepted, raw_gains, strict=True)}
         entries = []
         for upload in uploads:
@@ -74,7 +109,24 @@ class RoundPipeline:
                 upload = replace(upload, verdict="screened", reason=rejected[upload.client])
             entries.append(self._pay(round_, upload, *worth.get(upload.client, (0.0, 0.0))))
             self._share_statistics(upload)
-        return entries, None if update is None else self.model.advance(update, buffers, density)
+        # 6. Step.
+        step = None if update is None else self.model.advance(update, buffers, density)
+        return Settlement(entries, step, sum(u.believed_examples for u in accepted))
+
+    def rules(self) -> dict[str, object]:
+        """Its rules, by the name that each one's state is stored under."""
+        return {
+            "screen": self.screen,
+            "credibility": self.credibility,
+            "weighting": self.weighting,
+            "valuation": self.valuation,
+            "units": self.units,
+            "reward": self.reward,
+            "join rates": self.join_rates,
+            "aggregation": self.aggregation,
+            "fedfa": self.fedfa,
+            "momentum": self.momentum_search,
+        }
 
     def weigh(
         self, updates: Sequence[ClientUpdate], counts: Mapping[str, int]

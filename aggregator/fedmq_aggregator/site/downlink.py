@@ -1,16 +1,19 @@
-"""A site's side towards its devices: the aggregator, kept in step with the run above."""
+"""Keeps a site's aggregator in step with the run above, and hands its devices' work up."""
 
 import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from fedmq.runtime.server_app import ServerApp
-from fedmq.site.accounts import Accounts
 from fedmq_aggregator.evaluation.federated import as_one_device
+from fedmq_aggregator.server.final_model import Handover
+from fedmq_aggregator.server.run import Run
+from fedmq_aggregator.server.states import State
+from fedmq_aggregator.site.accounts import Accounts
+from fedmq_aggregator.site.tuner import SiteTuner
 from fedmq_shared import payoff
 from fedmq_shared.handoffs import Ended, Fetched, Finishing, Idle, Paid, Scored
-from fedmq_shared.protocol.events import Action, Event, Finished, Middleware, Posted, Tick
+from fedmq_shared.protocol.events import Posted
 from fedmq_shared.protocol.messages import EvalResult, Receipt
 from fedmq_shared.tensors.layout import Weights
 
@@ -19,95 +22,94 @@ log = logging.getLogger("fedmq")
 PATIENCE = 3.0  # times the last wait for a model from above, before the site goes on alone
 
 
-class Downlink(Middleware):
-    """Holds the aggregator between two rounds until a model comes from above, or is overdue.
+class Downlink:
+    """Pauses the aggregator after each round, until a model comes from above or is overdue.
 
-    It does so by holding back the `Finished` that closes a round, so the run is at rest meanwhile.
-    `on_ready` is called once there is something to tell the aggregator above.
+    It changes the run only during a pause. `on_ready` is called once there is something to tell
+    the aggregator above.
     """
 
     def __init__(
         self,
-        server: ServerApp,
+        run: Run,
         accounts: Accounts,
+        handover: Handover,
         post_up: Callable[[Posted], None],
         on_ready: Callable[[], None],
     ) -> None:
-        super().__init__(server.node.role)
-        self._server, self._run = server, server.run
+        assert isinstance(run.tuner, SiteTuner)
+        self.awaits_end = False
+        """Whether the run above has yet to finish, though the site's rounds are over."""
+        self._run, self._tuner = run, run.tuner
         self._accounts = accounts
+        self._handover = handover
         self._post_up = post_up
         self._on_ready: Callable[[], None] | None = on_ready
-        self._held: Finished | None = None
-        self._held_at = 0.0
-        self._patience = self._run.settings.decision_window
+        self._paused_at: float | None = None
+        self._patience = run.settings.decision_window
         self._rounds_alone = 0
         self._fetched: Fetched | None = None
         self._is_rebased = False
         self._paid: Paid | None = None
         self._ended: Ended | None = None
-        self._owes_score = self._awaits_end = False
+        self._owes_score = False
         if accounts.base is None:
-            accounts.base = self._run.model.master.vector.copy()
-            self._run.amend()
+            accounts.base = run.model.master.vector.copy()
+            run.amend()
 
     @property
-    def done(self) -> bool:
-        return self.inner.done and not self._awaits_end
+    def has_ended(self) -> bool:
+        """Whether the run above has closed its last round, so that the open one must close."""
+        return self._ended is not None
 
     @property
     def wake_at(self) -> float:
-        if self.inner.done:
-            return math.inf
-        if self._held is None:
-            return self.inner.wake_at
+        """When the pause has lasted long enough for the site to go on alone."""
         may_go_on = self._accounts.has_fetched and self._rounds_alone < self._run.settings.rounds
-        return self._held_at + self._patience if may_go_on else math.inf
+        if self._paused_at is None or not may_go_on:
+            return math.inf
+        return self._paused_at + self._patience
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        actions = []
-        match event:
-            case Finished(list()):
-                self._held, self._held_at = event, now
-            case Posted(Fetched() as fetched):
-                self._fetched, self._is_rebased = fetched, False
-                if self._held and not self._rounds_alone:
+    def receive(self, news: object, now: float) -> None:
+        """Note what the site's other half has posted, to act on it in the next pause."""
+        flight = self._accounts.in_flight
+        match news:
+            case Fetched():
+                self._fetched, self._is_rebased = news, False
+                if self._paused_at is not None and not self._rounds_alone:
                     usual = self._run.settings.decision_window
-                    self._patience = max(usual, PATIENCE * (now - self._held_at))
-            case Posted(Paid() as paid):
-                flight = self._accounts.in_flight
-                if flight and flight.announcement.round == paid.round:
-                    self._paid = self._paid or paid
-            case Posted(Finishing()) if self._accounts.in_flight and not self._paid:
-                self._post_up(Posted(Scored(EvalResult(None, 0))))  # only `Ended` can settle that
-            case Posted(Finishing(weights)):
-                self._owes_score = self._awaits_end = True
-                actions = self._end(Ended(None, weights), now)
-            case Posted(Ended() as ended):
-                self._owes_score = self._awaits_end = False
-                actions = self._end(ended, now)
-            case _ if not self.inner.done:
-                actions = self.inner.handle(event, now)
-        if self._on_ready and self._accounts.examples and not self._run.finished:
+                    self._patience = max(usual, PATIENCE * (now - self._paused_at))
+            case Paid() if flight and flight.announcement.round == news.round:
+                self._paid = self._paid or news
+            case Finishing() if flight and not self._paid:  # only `Ended` can settle that
+                self._post_up(Posted(Scored(EvalResult(None, 0))))
+            case Finishing(weights):
+                self._owes_score = self.awaits_end = True
+                self._ended = self._ended or Ended(None, weights)
+            case Ended():
+                self._owes_score = self.awaits_end = False
+                self._ended = self._ended or news
+
+    def lets_go_on(self, now: float) -> bool:
+        """Act on what has come from above, during a pause. Returns whether the pause is over."""
+        if self._paused_at is None:
+            self._paused_at = now
+        is_over = self._catch_up(now)
+        if is_over:
+            self._paused_at = None
+        return is_over
+
+    def report(self, state: State) -> None:
+        """Tell the site's other half what the aggregator's state now allows."""
+        has_committed_work = state is not State.SETTLING and self._accounts.examples
+        if self._on_ready and has_committed_work and not self._run.finished:
             on_ready, self._on_ready = self._on_ready, None
             on_ready()
-        if self._held and self._between_rounds(now):
-            held, self._held = self._held, None
-            actions += self.inner.handle(held, now)
-        if self._owes_score and self.inner.done:
+        if self._owes_score and state is State.FINISHED:
             self._owes_score = False
             self._post_up(Posted(Scored(as_one_device(self._run.evaluation.results, 0))))
-        return actions
 
-    def _end(self, ended: Ended, now: float) -> list[Action]:
-        if self._ended:
-            return []
-        self._ended = ended
-        self._server.aggregator.close_now()
-        return self.inner.handle(Tick(), now)
-
-    def _between_rounds(self, now: float) -> bool:
-        """Deal with what has come from above. Returns whether the aggregator may go on."""
+    def _catch_up(self, now: float) -> bool:
         if paid := self._paid:
             self._paid = None
             self._run.amend(self._accounts.settle(self._pay(paid.receipt), self._run.state))
@@ -126,9 +128,10 @@ class Downlink(Middleware):
         return True
 
     def _serve(self, fetched: Fetched) -> bool:
+        """Take the model from above. Send up what is unsent, or else go on to train on it."""
         run, accounts, has_had_round = self._run, self._accounts, self._is_rebased
         if not has_had_round:
-            run.upstream, accounts.has_fetched = fetched.announcement, True
+            self._tuner.above, accounts.has_fetched = fetched.announcement, True
             self._is_rebased, self._rounds_alone = True, 0
             self._rebase(fetched.weights)
         if not (accounts.has_unsent or has_had_round):
@@ -142,7 +145,7 @@ class Downlink(Middleware):
         change = Weights(update.change.vector.copy(), update.change.buffers)
         score = as_one_device(run.evaluation.results, fetched.announcement.round)
         evaluation = score if score.examples else None
-        wants_final = self._server.final.is_wanted
+        wants_final = self._handover.is_wanted
         self._post_up(
             Posted(replace(update, change=change, evaluation=evaluation, wants_final=wants_final))
         )
@@ -158,7 +161,7 @@ class Downlink(Middleware):
             and not (accounts.has_unsent and slots[name].part == "buffer")
         }
         change, accounts.base = weights.vector - accounts.base, weights.vector
-        run.amend(step=run.model.advance(change, buffers, run.density_down))
+        run.amend(step=run.model.advance(change, buffers, run.plan().density_down))
 
     def _finish(self, ended: Ended) -> None:
         run, accounts = self._run, self._accounts

@@ -5,7 +5,7 @@ import pytest
 from support import digits, entries
 
 from fedmq.local.federation import Federation
-from fedmq_aggregator.adaptation.needed import NeededClients
+from fedmq_aggregator.mechanism.needed import NeededClients
 from fedmq_aggregator.records import Entry
 
 

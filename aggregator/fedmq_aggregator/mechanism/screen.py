@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedmq_aggregator.screening.scores import NOISE_SIGMAS, Scorer, UpdateScores
+from fedmq_aggregator.mechanism.scores import NOISE_SIGMAS, Scorer, UpdateScores
 from fedmq_aggregator.updates import ClientUpdate
 from fedmq_shared.averages import ema
 

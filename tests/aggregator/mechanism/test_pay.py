@@ -1,7 +1,7 @@
 import pytest
 
 from fedmq.reporting.audit import fairness
-from fedmq_aggregator.incentives.units import Units
+from fedmq_aggregator.mechanism.units import Units
 from fedmq_shared import payoff
 from fedmq_shared.protocol.messages import RewardTerms, Telemetry
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from fedmq_aggregator.screening.scores import UpdateScores
-from fedmq_aggregator.screening.screen import Standing, Thresholds, rejection_reason
+from fedmq_aggregator.mechanism.scores import UpdateScores
+from fedmq_aggregator.mechanism.screen import Standing, Thresholds, rejection_reason
 
 LIMITS = Thresholds(-0.15, -math.inf, -math.inf, 0.0, math.inf, math.inf)
 

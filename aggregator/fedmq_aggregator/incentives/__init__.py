@@ -1,1 +1,0 @@
-"""What an update is worth, what it is paid, and how α, β and γ move."""

@@ -1,1 +1,0 @@
-"""Keeps harmful and worthless updates out of the model."""

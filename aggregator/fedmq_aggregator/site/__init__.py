@@ -1,0 +1,1 @@
+"""What a site adds to an aggregator, to keep it in step with the run above."""

@@ -1,0 +1,30 @@
+"""Plans a site's rounds, which follow those of the run above."""
+
+from dataclasses import replace
+
+from fedmq_aggregator.state import ServerState
+from fedmq_aggregator.tuning.plan import RoundPlan
+from fedmq_aggregator.tuning.tuner import Tuner
+from fedmq_shared.protocol.messages import Announcement, RewardTerms
+
+
+class SiteTuner(Tuner):
+    """Takes the learning rate from above, and shares one client's terms among the devices."""
+
+    above: Announcement | None = None  # the latest round that the site joined
+
+    def plan(self, state: ServerState, *, devices_score: bool) -> RoundPlan:
+        plan = super().plan(state, devices_score=devices_score)
+        *amounts, seldom_rate = plan.terms
+        devices = len(state.clients) or 1
+        shares = [amount / devices for amount in amounts]
+        plan = replace(plan, terms=RewardTerms._make([*shares, seldom_rate]))
+        if self.above is None:
+            return plan
+        if plan.fedfa_advantage is not None and self.pipeline.evaluator is None:
+            plan = replace(plan, fedfa_advantage=self.above.fedfa_advantage)
+        return replace(plan, learning_rate=self.above.learning_rate)
+
+    def is_last(self, round_: int) -> bool:
+        """A site has no last round of its own: it ends with the run above it."""
+        return False

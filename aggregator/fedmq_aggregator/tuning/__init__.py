@@ -1,0 +1,1 @@
+"""Plans each round, and tunes every setting that the user left unset."""
