@@ -51,7 +51,7 @@ class _Pacer:
 class ResultFiles:
     """Scores the model on the test data and writes the files, now and then and at the end."""
 
-    def __init__(self, spec: ServerSpec, run: Run, network: TorchModel) -> None:
+    def __init__(self, spec: ServerSpec, run: Run, network: TorchModel, settings: Settings) -> None:
         self.metric = metric_of(network, spec.sample)
         self._spec = spec
         self._run = run
@@ -60,7 +60,6 @@ class ResultFiles:
         self._test_score: Score | None = None
         self._roc_auc: float | None = None
         self._summarising, self._testing, self._saving = _Pacer(1), _Pacer(1), _Pacer(60)
-        settings = run.settings
         self._keeps_graph = settings.out is not None and is_own_code(settings.model)
         self._save_graph(run.model.reported)  # now, so that a run that is killed has one
 
