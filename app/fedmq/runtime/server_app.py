@@ -98,7 +98,7 @@ class ServerApp:
             _identity(spec, settings),
             fresh_id,
         )
-        self.results = ResultFiles(spec, self.run, network)
+        self.results = ResultFiles(spec, self.run, network, settings)
         origin = initial if settings.local_layers or settings.fine_tune else None
         recipe = pack_recipe(
             settings,
