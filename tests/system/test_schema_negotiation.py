@@ -9,7 +9,10 @@ from support import command, entries, eventually, in_background, started
 
 from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
+from fedmq.site.live import run_site
+from fedmq_broker.local.broker import LocalBroker
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
 
 CENTRES = {"idle": {"x": 0, "y": 4, "z": 0}, "busy": {"x": 4, "y": 0, "z": 1}}
@@ -69,3 +72,33 @@ def test_a_device_that_shares_no_column_is_named_and_the_others_go_on(common, ta
     assert "Going on without a," in caplog.text
     with pytest.raises(InputError, match="'x'"):
         clients["a"].result(60)
+
+
+def test_a_device_sits_out_a_run_that_asks_for_a_column_that_it_keeps(broker, tmp_path):
+    rows = "".join(f"Secret{n},{n % 7}.5,{n % 5}.25\n" for n in range(300))
+    (tmp_path / "log.csv").write_text(f"patient,temp,hum\n{rows}")
+    url, run = f"--broker={broker.endpoint}", tmp_path / "run"
+    device = command(
+        "client", url, "--stay", "--features=temp,hum", "--dataset", tmp_path / "log.csv"
+    )
+    asking = command("aggregator", url, "--dataset=none", "--label=patient", "--out", run)
+    with started(device, stderr=subprocess.PIPE) as process, started(asking):
+        line = next(line for line in process.stderr if "Sitting this run out" in line)
+        assert "--label 'patient'" in line and not (run / "schema.json").exists()
+
+
+def test_devices_under_a_site_split_by_the_seed_of_the_run_above(broker, tmp_path):
+    run = {"broker": str(broker.endpoint), "model": "mlp", "policy": "always", "seed": 1}
+    run = resolve(run | {"samples": 300, "clients": 1, "rounds": 1})
+    with LocalBroker() as local:
+        root = in_background(serve, run)
+        links = {"broker": str(local.endpoint), "upstream": str(broker.endpoint), "name": "annex"}
+        site = in_background(run_site, resolve(links | {"clients": 2, "out": tmp_path / "site"}))
+        device = {"broker": str(local.endpoint), "model": "mlp"}
+        with pytest.raises(InputError, match="--seed 1"):
+            in_background(join, resolve(device | {"shard": "0/2", "seed": 0})).result(60)
+        clients = [in_background(join, resolve(device | {"shard": f"{n}/2"})) for n in range(2)]
+        root.result(120)
+        counts = [client["examples"] for client in site.result(60).summary["clients"]]
+        assert [client.result(60) for client in clients] == [None, None]
+    assert counts == list(map(len, Split(run).shards(2)))

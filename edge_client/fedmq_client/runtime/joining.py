@@ -19,7 +19,6 @@ from fedmq_shared import __version__
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import MODEL, OWN_CODE, Recipe, unset_in
 from fedmq_shared.config.settings import Settings
-from fedmq_shared.data.named import NAMES
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.graphs.bundle import MAX_BYTES
@@ -79,20 +78,15 @@ class _Device:
         self._last_refusal = ""
 
     def take_part(self) -> None:
-        settings, run = self._settings, None
-        recipe: Recipe = {}
-        schema = None
-        knows_all = settings.dataset in NAMES and settings.is_given("model") and self._named_trainer
-        if not knows_all:
-            last_run = b"" if settings.stay else StateStore(settings.out).run_id()
-            asking = SchemaClient(self._data.describe, last_run)
-            self._exchange(asking, "waiting for a run")
-            if asking.has_finished:
-                log.info("The run has finished.")
-                StateStore(settings.out).save("run", {})
-                return
-            recipe, schema, run = asking.recipe or {}, asking.schema, asking.run
-        self._train(self._data.examples(recipe, schema), recipe, run)
+        store = StateStore(self._settings.out)
+        asking = SchemaClient(self._data.describe, b"" if self._settings.stay else store.run_id())
+        self._exchange(asking, "waiting for a run")
+        if asking.has_finished:
+            log.info("The run has finished.")
+            store.save("run", {})
+            return
+        recipe = asking.recipe or {}
+        self._train(self._data.examples(recipe, asking.schema), recipe, asking.run)
 
     def stand_by(self, error: Exception) -> None:
         """Sit out a run that does not suit this device. A fault of the link is raised again."""
@@ -103,7 +97,7 @@ class _Device:
         # The error's text may quote the data, so it stays in the log.
         self._exchange(StandBy(), "sitting a run out; see its log")
 
-    def _train(self, examples: Examples, recipe: Recipe, run: bytes | None) -> None:
+    def _train(self, examples: Examples, recipe: Recipe, run: bytes) -> None:
         data, schema, settings, grown = examples
         if not settings.is_given("model"):
             settings = revised(settings, **unset_in(settings, recipe, MODEL))
@@ -111,7 +105,7 @@ class _Device:
         if self._named_trainer and settings.model != OWN_CODE:
             trainer, make_graph = self._named_trainer(settings, schema, data)
         else:
-            fetching = GraphClient(run or b"")
+            fetching = GraphClient(run)
             self._exchange(fetching, "fetching the model")
             trainer = OnnxTrainer(fetching.bundle, data, threads=settings.threads)
             make_graph = trainer.graph_for

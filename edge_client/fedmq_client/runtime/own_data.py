@@ -1,28 +1,37 @@
 """A command-line client's data, read anew by the recipe of each run."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.runtime.readings import collected, wait_for_readings
+from fedmq_client.runtime.shards import check_shards, splitting_for
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import READING, Recipe, unset_in
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_broker_url
+from fedmq_shared.data.disclosure import MIN_ROWS, disclosed, rare_classes
 from fedmq_shared.data.growing import GrowingData
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.data.notices import held
+from fedmq_shared.data.paths import table_files
 from fedmq_shared.data.records import Records
 from fedmq_shared.data.split import Split
+from fedmq_shared.data.tables.offer import NotOffered, chosen_columns
 from fedmq_shared.dataset import ArrayDataset, Dataset
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import Schema
+from fedmq_shared.schema import Schema, class_key
 
-MIN_EXAMPLES = 10
-# The rest of a recipe could have any column sent as class names, or put a row in many examples.
+log = logging.getLogger("fedmq.client")
+
+_COLUMNS = ("label", "features")
+# The rest of a recipe could choose which names leave, or put a row in many examples.
 _HARMLESS = {"task", "image_size"}
 
 
@@ -47,6 +56,8 @@ class OwnData:
         self._owners = settings
         self._settings: Settings | None = None
         self._source: _Source | None = None
+        self._recipe: Recipe | None = None  # that the source was last read for
+        self._description: Schema | None = None
 
     def check(self) -> None:
         """Refuse data that cannot be read. A client that stays may yet be told of its label."""
@@ -59,74 +70,134 @@ class OwnData:
 
     def forget(self) -> None:
         """Make the next use read the data afresh."""
-        self._source = None
+        self._source = self._recipe = None
 
     def describe(self, recipe: Recipe) -> Schema:
+        """What the run may learn of the data."""
         source = self._read_by(recipe)
-        own = (
-            source.schema
-            if isinstance(source, Split)
-            else source[1].described(None, self._owners.classes)
-        )
-        return own.without_scaling() if self._owners.epsilon or recipe.get("epsilon") else own
+        if self._description is None:
+            records = _training_records(source)
+            if records is not None:
+                self._description = disclosed(records, self._owners.classes)
+            else:
+                assert isinstance(source, Split)
+                self._description = source.schema
+        is_private = self._owners.epsilon or recipe.get("epsilon")
+        return self._description.without_scaling() if is_private else self._description
 
     def examples(self, recipe: Recipe, schema: Schema | None) -> Examples:
         """With no schema, as from an aggregator in Python, the inputs are taken as they are."""
-        source = self._read_by(recipe)
-        assert self._settings
+        source, settings = self._read_by(recipe), self._settings
+        assert settings
+        self.forget()  # the next run reads it afresh
         if isinstance(source, Split):
-            return self._shard(source, schema, self._settings)
+            if schema is None or source.records is None:
+                return Examples(_shard_of(source, settings), source.schema, settings)
+            source.adopt(_with_rare_classes(schema, source.records, settings))
+            return Examples(_in_classes_of(schema, _shard_of(source, settings)), schema, settings)
+        growing, records = source
         if schema is None:
-            return Examples(_as_it_is(source[1]), None, self._settings)
-        if schema.is_legacy and source[1].lacks(schema):
-            source = self._read(revised(self._settings, features=schema.columns), legacy=True)
-        assert not isinstance(source, Split)
-        (growing, records), self._source = source, None  # the next run reads it afresh
+            return Examples(_as_it_is(records), None, settings)
+        data = records.examples(_with_rare_classes(schema, records, settings))
         return Examples(
-            records.examples(schema), schema, self._settings, lambda: growing.refreshed(schema)
+            _in_classes_of(schema, data), schema, settings, lambda: growing.refreshed(schema)
         )
 
     @property
     def _may_lack_label(self) -> bool:
         return self._owners.stay and self._owners.dataset not in NAMES and not self._owners.horizon
 
-    def _shard(self, split: Split, schema: Schema | None, settings: Settings) -> Examples:
-        if schema and settings.dataset not in NAMES:
-            if schema.is_legacy:
-                split = Split(revised(settings, features=schema.columns), legacy=True)
-            split.adopt(schema)
-        self._source, count = None, settings.shard.count if settings.shard else 1
-        return Examples(split.shard(profile_of(settings).shard, count), split.schema, settings)
-
     def _read_by(self, recipe: Recipe) -> _Source:
-        asked = {} if self._owners.dataset in NAMES else unset_in(self._owners, recipe, READING)
-        if self._owners.epsilon and (chosen := sorted(asked.keys() - _HARMLESS)):
+        recipe = {key: recipe[key] for key in (*READING, "split") if key in recipe}
+        if self._source is not None and recipe == self._recipe:
+            return self._source
+        self._recipe = self._description = None
+        if self._owners.dataset in NAMES:
+            source = self._read(_changed(self._owners, splitting_for(self._owners, recipe)))
+        else:
+            source = self._read_files_by(recipe)
+        if isinstance(source, Split):
+            assert self._settings
+            check_shards(source, self._settings, recipe)
+        self._recipe = recipe
+        return source
+
+    def _read_files_by(self, recipe: Recipe) -> _Source:
+        owners = self._owners
+        asked = unset_in(owners, recipe, READING)
+        chosen = sorted(key for key in asked.keys() - _HARMLESS if asked[key])
+        if owners.epsilon and chosen:
             raise InputError(
                 "Under its own --epsilon, a device lets no run choose its label, columns or "
                 "windows. If you agree to this run's, set them here too: "
                 + ", ".join(f"{key.replace('_', '-')} = {asked[key]!r:.200}" for key in chosen)
             )
+        shapes = {key: asked[key] for key in asked.keys() - set(_COLUMNS)}
+        settings = _changed(owners, shapes | splitting_for(owners, recipe))
+        wanted = revised(settings, **{key: recipe[key] for key in _COLUMNS if recipe.get(key)})
         try:
-            return self._read(revised(self._owners, **asked))
+            with held([]):  # the reading that follows gives the same notices
+                files = table_files(Path(owners.dataset).expanduser(), owners)
+                columns = chosen_columns(files, owners, wanted) if files else {}
+            return self._read(_changed(settings, columns))
+        except NotOffered:
+            raise
         except InputError as error:  # the aggregator's own file may name its columns otherwise
             try:
-                rest = {key: asked[key] for key in asked.keys() - {"label", "features"}}
-                return self._read(revised(self._owners, **rest))
+                return self._read(settings)
             except InputError:
                 raise error from None
 
-    def _read(self, settings: Settings, *, legacy: bool = False) -> _Source:
+    def _read(self, settings: Settings) -> _Source:
         if self._source is None or settings != self._settings:
             if settings.dataset in NAMES or settings.shard:
                 self._source = Split(settings)
-                shards = settings.shard.count if settings.shard else 1
-                self.count = len(self._source.shard(profile_of(settings).shard, shards))
+                self.count = len(_shard_of(self._source, settings))
             else:
-                growing = GrowingData(Path(settings.dataset), settings, legacy=legacy)
+                growing = GrowingData(Path(settings.dataset), settings)
                 self._source = growing, growing.read()
                 self.count = len(self._source[1])
             self._settings = settings
         return self._source
+
+
+def _changed(settings: Settings, values: Recipe) -> Settings:
+    """`settings` with these values. If they change nothing, the data need not be read again."""
+    changes = {key: value for key, value in values.items() if value != getattr(settings, key)}
+    return revised(settings, **changes)
+
+
+def _training_records(source: _Source) -> Records | None:
+    """None for a named data set, which is public."""
+    if not isinstance(source, Split):
+        return source[1]
+    return None if source.records is None else source.records.subset(source.parts.train)
+
+
+def _shard_of(split: Split, settings: Settings) -> ArrayDataset:
+    return split.shard(profile_of(settings).shard, settings.shard.count if settings.shard else 1)
+
+
+def _with_rare_classes(schema: Schema, records: Records, settings: Settings) -> Schema:
+    """The run's schema, followed by the classes that it lacks because their names stayed here."""
+    if not schema.classes:
+        return schema
+    known = set(map(class_key, schema.classes))
+    more = [n for n in rare_classes(records, settings.classes) if class_key(n) not in known]
+    return schema.model_copy(update={"classes": (*schema.classes, *more)})
+
+
+def _in_classes_of(schema: Schema, data: ArrayDataset) -> ArrayDataset:
+    """The examples whose class the run's model has an output for."""
+    if not schema.classes or (is_known := data.labels < len(schema.classes)).all():
+        return data
+    if not is_known.any():
+        raise InputError(
+            "The run has none of this device's classes, whose names are too rare to leave it. "
+            "Check --label, or name them with --classes."
+        )
+    log.warning("Examples of rare classes that the run lacks are left out: %d.", (~is_known).sum())
+    return data.subset(np.flatnonzero(is_known))
 
 
 def _as_it_is(records: Records) -> Dataset:
@@ -161,13 +232,13 @@ def open_data(settings: Settings) -> Iterator[OwnData]:
 
 def _wait_for_examples(data: OwnData, store: Path) -> None:
     """Wait for ever more readings, until they make enough examples. A window takes many."""
-    for count in itertools.count(MIN_EXAMPLES, MIN_EXAMPLES):
+    for count in itertools.count(MIN_ROWS, MIN_ROWS):
         wait_for_readings(store, count)
         try:
             data.check()
         except InputError:
-            if count > MIN_EXAMPLES + data.rows_for_an_example:
+            if count > MIN_ROWS + data.rows_for_an_example:
                 raise
-        if data.count >= MIN_EXAMPLES:
+        if data.count >= MIN_ROWS:
             return
         data.forget()
