@@ -18,6 +18,7 @@ _LOCK_SECONDS = 600  # under a rollback journal, a commit waits for readers
 
 
 def open_for_writing(path: Path, *, durable: bool) -> sqlite3.Connection:
+    path.touch(0o600)  # SQLite would let other users read it, and gives its logs the same mode
     sql = _connect(path, "mode=rwc")
     if _is_local(path):
         sql.execute("PRAGMA journal_mode = WAL")
