@@ -103,9 +103,11 @@ def _with_kept_budget(settings: Settings) -> Settings:
                 "owner set a budget. Start it once with its --epsilon, or with --epsilon none to "
                 "let runs train it in the clear."
             )
-        if kept := account.budget:
-            unset = {k: v for k, v in kept._asdict().items() if not settings.is_given(k)}
-            settings = revised(settings, **unset)
+        kept = account.budget
+        if kept and not settings.is_given("epsilon"):
+            settings = revised(settings, epsilon=kept.epsilon, delta=kept.delta)
+        elif kept and not settings.is_given("delta"):
+            settings = revised(settings, delta=kept.delta)
         account.set_budget(settings.privacy_budget)
     if settings.epsilon:
         text = "The budget of ε = %g and δ = %g stays with %s, until --epsilon none lifts it."
