@@ -22,6 +22,11 @@ class ClientRecord(Struct):
     compute_seconds: float = field(name="compute_seconds", default=0.0)
     paid: float = field(name="paid", default=0.0)
 
+    @property
+    def has_trained_in_the_clear(self) -> bool:
+        """If so, no ε is true of this run's model, whatever budget the client takes later."""
+        return bool(self.upload_bytes) and self.epsilon is None
+
     def add(self, entry: Entry) -> None:
         self.settled = max(self.settled, entry.joined)
         self.compute_seconds += entry.cpu_share * entry.train_seconds

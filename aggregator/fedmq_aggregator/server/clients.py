@@ -88,8 +88,7 @@ class ClientHandler:
             run.pipeline.fedfa.mark_lost(client)
         record = run.state.clients[client]
         record.examples = hello.examples
-        has_trained_in_the_clear = record.upload_bytes and record.epsilon is None
-        if hello.epsilon is not None and not has_trained_in_the_clear:
+        if hello.epsilon is not None and not record.has_trained_in_the_clear:
             record.epsilon = hello.epsilon
         claimed = hello.working_on if hello.run == run.id else 0
         held = round_.uploads.get(client) if round_ else None
@@ -252,8 +251,9 @@ class ClientHandler:
             return
         run, terms = self.run, self._terms_of(update.round, round_)
         record, epsilon = run.state.clients[client], update.telemetry.epsilon
+        if not record.has_trained_in_the_clear:
+            record.epsilon = epsilon
         record.upload_bytes, record.examples = size, update.examples  # its data may have grown
-        record.epsilon = epsilon
         if SITE in self.sessions.by_client[client].hello.capabilities:
             record.devices = max(record.devices, update.devices)
         if (late := round_.number - update.round) > run.settings.max_staleness:

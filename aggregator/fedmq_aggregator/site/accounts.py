@@ -4,6 +4,7 @@ A device cannot wait for the aggregator above, which may be out of reach. So eac
 once, as an advance. When the site itself is paid, a `settled` entry makes up the difference.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Accounts:
         self.has_fetched = False
         self._unsent: dict[str, float] = {}  # each device's advances, and likewise below
         self._sent: dict[str, float] = {}
-        self._epsilon: float | None = None
+        self._epsilon: float | None = None  # infinite once any device has trained in the clear
 
     @property
     def has_unsent(self) -> bool:
@@ -49,8 +50,8 @@ class Accounts:
             self.examples = max(round(settlement.examples), self.examples if self._unsent else 0)
         for entry in accepted:
             self._unsent[entry.client] = self._unsent.get(entry.client, 0.0) + entry.pay
-            if entry.epsilon is not None:
-                self._epsilon = max(entry.epsilon, self._epsilon or 0.0)
+            spent = math.inf if entry.epsilon is None else entry.epsilon
+            self._epsilon = max(spent, self._epsilon or 0.0)
 
     def pool(self, fetched: Fetched, model: Weights, layout: Layout) -> Pooled:
         """Make one update of all that is unsent."""
@@ -67,7 +68,7 @@ class Accounts:
             change,
             self.examples,
             len(self._unsent),
-            self._epsilon,
+            None if self._epsilon == math.inf else self._epsilon,
         )
         self.base, self._sent, self._unsent = model.vector.copy(), self._unsent, {}
         return self.in_flight

@@ -11,6 +11,7 @@ from fedmq.reporting.tabulate import print_table
 from fedmq_aggregator.records import Entry, by_number
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.ledger import COLUMNS, FIRST_COLUMNS
+from fedmq_aggregator.storage.noise import is_noise_seeded
 from fedmq_aggregator.storage.verification import first_fault
 from fedmq_client.state_store import read_receipts
 from fedmq_shared.errors import FedmqError, InputError
@@ -81,15 +82,18 @@ def statement(folder: Path, client: str | None = None) -> dict[str, Any]:
         names = sorted(database.state().clients, key=by_number)
         rows = [_row(entry, digest) for entry, digest in database.entries()]
         changes = [{"round": number, **change._asdict()} for number, change in database.changes()]
+        is_seeded = is_noise_seeded(database)
     if client is not None and client not in names:
         raise InputError(f"{folder} has no client {client!r}. It has: {', '.join(names[:20])}.")
     totals = _totals(names, rows)
+    is_private = any(row["epsilon"] is not None for row in rows)
     return {
         "entries": [row for row in rows if client in (None, row["client"])],
         "totals": [total for total in totals if client in (None, total["client"])],
         "fairness": fairness([total["pay"] for total in totals]),
         "aggregator_payoff": sum(row["gain"] - row["pay"] for row in rows),
         "changes": changes,
+        **({"epsilon_is_simulated": is_seeded} if is_private else {}),
     }
 
 
@@ -117,10 +121,10 @@ def write_json(report: dict[str, Any], stream: TextIO) -> None:
 
 
 def write_tables(report: dict[str, Any], stream: TextIO) -> None:
-    is_private = any(entry["epsilon"] is not None for entry in report["entries"])
-    print_table(
-        report["entries"], _ENTRY_COLUMNS | ({"epsilon": "ε"} if is_private else {}), stream
-    )
+    columns = dict(_ENTRY_COLUMNS)
+    if "epsilon_is_simulated" in report:
+        columns["epsilon"] = "simulated ε" if report["epsilon_is_simulated"] else "ε"
+    print_table(report["entries"], columns, stream)
     totals = {key: _ENTRY_COLUMNS.get(key, key) for key in ("client", "updates", *_SUMMED)}
     print_table(report["totals"], totals, stream)
     stream.write(f"Fairness (Jain's index of pay): {report['fairness']:.3f}\n")

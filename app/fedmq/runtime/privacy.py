@@ -2,15 +2,11 @@
 
 from pathlib import Path
 
-from fedmq_aggregator.records import simulated_run_id
-from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.storage.database import Database
 from fedmq_client.session.privacy_store import FILE
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.errors import InputError
-
-_SEEDED = "is_noise_seeded"
 
 
 def check_public_validation(settings: Settings) -> None:
@@ -41,19 +37,3 @@ def check_accounts(out: Path) -> None:
                     f"{account} is missing, and must not start afresh. Restore it from a copy, "
                     "or choose another --out."
                 )
-
-
-def choose_noise(run: Run) -> None:
-    """Have a new private simulation seed its noise if it is given a seed. A resumed one goes on."""
-    database = run.store.database
-    if run.settings.epsilon and not run.state.begun and database.fact(_SEEDED) is None:
-        with database.transaction():
-            database.set_fact(_SEEDED, run.settings.is_given("seed"))
-
-
-def is_noise_seeded(run: Run) -> bool:
-    """Whether the run's ε is only simulated, since whoever knows the seed can remove the noise."""
-    is_seeded = run.store.database.fact(_SEEDED)
-    if is_seeded is None:  # a simulation that did not record it always seeded its noise
-        return bool(run.settings.epsilon) and run.id == simulated_run_id(run.settings.seed)
-    return bool(is_seeded)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmq.runtime.privacy import choose_noise, is_noise_seeded
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_app import ServerApp, open_aggregator
 from fedmq.runtime.server_spec import ServerSpec
@@ -17,6 +16,7 @@ from fedmq.simulator.conditions import Conditions
 from fedmq.simulator.hosts import Hardware, Host, SimulatedBroker
 from fedmq.simulator.workers import Workers
 from fedmq_aggregator.records import simulated_run_id
+from fedmq_aggregator.storage.noise import choose_noise, is_noise_seeded
 from fedmq_client.device import DeviceStatus
 from fedmq_client.policy.interfaces import Policy
 from fedmq_client.runtime.app import ClientApp
@@ -81,7 +81,7 @@ class Device:
         self.store = LazyStateStore(spec.home)
         # Written at once, since a simulation that is killed can be resumed.
         self._privacy_store = PrivacyStore([spec.home] if spec.home else [])
-        self._seeds_noise = is_noise_seeded(server.run)
+        self._seeds_noise = is_noise_seeded(server.run.store.database)
         self._spec = spec
         self.app: ClientApp | None = None
         self._settings = server.settings
@@ -122,7 +122,8 @@ class Simulation:
         self.clock = clock or Clock()
         self.network = SimulatedBroker(self.clock)
         self.server_host = Host(self.network, None, SERVER)
-        choose_noise(server.run)
+        if server.settings.epsilon:
+            choose_noise(server.run.store.database, is_seeded=server.settings.is_given("seed"))
         self.devices = []
         for spec in clients:
             host = Host(

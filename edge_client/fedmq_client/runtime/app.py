@@ -73,7 +73,9 @@ class ClientApp:
 
 
 @contextmanager
-def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
+def open_device(
+    settings: Settings, *, can_do_dp_sgd: bool = True
+) -> Iterator[tuple[Settings, Verifier]]:
     """Check what a client needs before it connects, and keep others out of its folder.
 
     Gives the settings with the device's name and its owner's privacy budget, and the check of its
@@ -87,7 +89,13 @@ def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
             stack.enter_context(sole_use_of(settings.out))
         settings = with_name(settings)
         keep_name(settings)
-        yield _with_kept_budget(settings), Trust(settings).verifier
+        settings = _with_kept_budget(settings)
+        if settings.epsilon and not can_do_dp_sgd:
+            raise InputError(
+                "fedmq-edge cannot do DP-SGD, and this device has a privacy budget. Use `fedmq "
+                "client`, or lift the budget with --epsilon none."
+            )
+        yield settings, Trust(settings).verifier
 
 
 def _with_kept_budget(settings: Settings) -> Settings:

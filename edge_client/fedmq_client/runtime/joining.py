@@ -42,9 +42,11 @@ def join(settings: Settings, named_trainer: NamedTrainer | None = None) -> None:
 
     With no `named_trainer`, the device trains the graphs that the aggregator sends.
     """
-    if settings.epsilon and not named_trainer:
-        raise InputError("fedmq-edge cannot do DP-SGD. Use `fedmq client` for --epsilon.")
-    with open_device(settings) as (settings, verifier), open_data(settings) as data:
+    can_do_dp_sgd = named_trainer is not None
+    with (
+        open_device(settings, can_do_dp_sgd=can_do_dp_sgd) as (settings, verifier),
+        open_data(settings) as data,
+    ):
         device = _Device(settings, verifier, data, named_trainer)
         while True:
             try:

@@ -3,6 +3,7 @@
 import math
 import threading
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from fedmq_client.session.privacy import PrivacyAccount
 from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_client.torch.private.gradients import CLIPPING_NORM
 from fedmq_client.torch.trainer import TorchTrainer
+from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.torch.datasets import read_batch
@@ -104,7 +106,8 @@ def by_epsilon(context: Context) -> str:
         row = {"job": name}
         for epsilon in EPSILONS:
             settings = job | {"model": "scatternet", "epsilon": epsilon}
-            runs = context.runs(f"privacy/{name.partition(',')[0]}/{epsilon}", SEEDS, settings)
+            folder = f"privacy/{name.partition(',')[0]}/{epsilon}"
+            runs = context.runs(folder, SEEDS, settings, _of_public_data)
             row[f"ε = {epsilon}" if epsilon else "no privacy"] = test_accuracy(runs)
         rows.append(row)
     return markdown(rows)
@@ -122,6 +125,12 @@ def audit(context: Context) -> str:
             }
         )
     return markdown(rows)
+
+
+def _of_public_data(settings: Settings) -> Federation:
+    """HAR is a file, but a public one, so a part of it can be the validation data."""
+    federation = Federation.named(revised(settings, epsilon=None))
+    return replace(federation, settings=revised(federation.settings, epsilon=settings.epsilon))
 
 
 def lower_bound(settings: Settings, seed: int, has_noise: bool) -> float:

@@ -4,14 +4,15 @@ import json
 import shutil
 
 import pytest
-from stored import FIXTURES
+from stored import FIXTURES, output_of
 from support import same_weights, tiny
 
 from fedmq import InputError
 from fedmq.local.federation import Federation
+from fedmq.reporting.dashboard.history import History
 from fedmq.runtime.serving import serve
 from fedmq_client.state_store import StateStore
-from fedmq_shared.config.loading import resolve
+from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.data.split import Split
 
 PRIVATE = {"epsilon": 3, "batch_size": 20, "rounds": 2, "threads": 1}
@@ -39,6 +40,10 @@ def test_a_resumed_simulation_draws_its_noise_as_it_began(first, then, tmp_path)
     longer = PRIVATE | {"epsilon": 6, "rounds": 4} | then
     models = [tiny(2, out=tmp_path / name, **longer).simulate().model for name in "ab"]
     assert same_weights(*models) == bool(first)
+    page = History(tmp_path / "a")
+    page.refresh()
+    assert page.devices()[0]["simulated_epsilon" if first else "epsilon"] > 3
+    assert ("simulated ε" in output_of("ledger", tmp_path / "a")) == bool(first)
 
 
 def test_a_simulated_client_writes_its_account_before_it_trains(tmp_path):
@@ -79,3 +84,25 @@ def test_an_aggregator_scales_by_no_row_that_a_device_with_a_budget_trains_on():
     split = Split(resolve(flags))
     assert split.public_schema().mean == pytest.approx(split.validation().values.mean(0), 1e-4)
     assert not Split(resolve(flags | {"epsilon": 3})).schema.is_scaled
+
+
+def test_a_device_that_takes_a_budget_after_training_in_the_clear_gets_no_epsilon():
+    with tiny(1, rounds=4, threads=1).simulation() as simulation:
+        (device,) = simulation.devices
+        simulation.switch_on()
+        simulation.clock.run_until(lambda: simulation.server.run.state.round == 2)
+        device.host.crash()
+        device._settings = revised(device._settings, epsilon=3)
+        device.boot()
+        simulation.clock.run_until(lambda: simulation.server.node.role.done)
+        summary = simulation.finish().summary
+    assert device._privacy_store.epsilon and summary["clients"][0]["epsilon"] is None
+
+
+@pytest.mark.parametrize("private", [1, 2])
+def test_a_site_reports_an_epsilon_only_if_it_holds_for_all_its_devices(private):
+    with tiny(2, rounds=2, threads=1, sites=1, screening=False).simulation() as simulation:
+        for device in simulation.sites[0].local.devices[:private]:
+            device._settings = revised(device._settings, epsilon=3)
+        (site,) = simulation.run().summary["clients"]
+    assert (site["epsilon"] is not None) == (private == 2)

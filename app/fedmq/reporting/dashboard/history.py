@@ -15,6 +15,7 @@ from fedmq_aggregator.state import ClientRecord, ServerState
 from fedmq_aggregator.storage import database, summary
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.display_names import DisplayNames, load_display_names
+from fedmq_aggregator.storage.noise import is_noise_seeded
 from fedmq_aggregator.storage.presence import Presence, read_presence
 from fedmq_shared.config.loading import read_toml
 from fedmq_shared.errors import InputError
@@ -41,6 +42,7 @@ class History:
         self.versions: dict[str, str] = {}
         self.scores = summary.Scores()
         self._names = DisplayNames()
+        self._epsilon_key = "epsilon"
         self._devices: dict[str, Device] = {}
         self._presence: Presence | None = None
         self._sites: dict[str, History] = {}
@@ -107,7 +109,8 @@ class History:
         for name in sorted(self._device_names(), key=by_number):
             record = self.server_state.clients.get(name) or ClientRecord()
             row = (self._devices.get(name) or Device(name)).view(self._presence)
-            row |= {"display_name": self._names.clients.get(name, name), "epsilon": record.epsilon}
+            row |= {"display_name": self._names.clients.get(name, name), "epsilon": None}
+            row[self._epsilon_key] = record.epsilon
             rows.append(row | {"site": name if record.devices else None, "members": record.devices})
             if site := self._sites.get(name):
                 rows += [device | {"site": name, "column": -1} for device in site.devices()]
@@ -156,6 +159,7 @@ class History:
                 self._read_new_rounds(stored)
             self.id, self.server_state = run["id"], server_state
             self.versions = stored.fact("versions") or {}
+            self._epsilon_key = "simulated_epsilon" if is_noise_seeded(stored) else "epsilon"
             self.scores, self._names = summary.read_scores(stored), load_display_names(stored)
         return None
 

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedmq.models.registry import is_own_code
-from fedmq.runtime.privacy import is_noise_seeded
 from fedmq.runtime.results.best_model import LAST_FILE, BestModel
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_spec import ServerSpec
@@ -17,6 +16,7 @@ from fedmq_aggregator.evaluation.central import Evaluator
 from fedmq_aggregator.evaluation.federated import pooled
 from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.storage import summary
+from fedmq_aggregator.storage.noise import is_noise_seeded
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared import anomaly
 from fedmq_shared.config.settings import Settings
@@ -158,7 +158,7 @@ class ResultFiles:
         """What an accuracy must beat, and whether the ε is only simulated."""
         found: dict[str, object] = {**self._spec.baselines()} if self.metric == "accuracy" else {}
         if self._run.settings.epsilon:
-            found["epsilon_is_simulated"] = is_noise_seeded(self._run)
+            found["epsilon_is_simulated"] = is_noise_seeded(self._run.store.database)
         return found
 
     def _own_metrics(self, weights: Weights) -> dict[str, object]:

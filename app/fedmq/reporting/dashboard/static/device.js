@@ -15,7 +15,7 @@ function ledgerColumns(isStandard) {
     ...amounts({ beta: "β", communication: "C", gamma: "γ", compute: "L" }),
     { key: "joined", title: "Joined in", format: (round) => (round < 0 ? DASH : whole(round)) },
     { key: "credibility", title: "Credibility", format: fixed(2), optional: true },
-    { key: "epsilon", title: "ε spent", format: fixed(2), optional: true },
+    { key: "epsilon", title: "ε", format: fixed(2), optional: true },
     { key: "bytes_up", title: "Sent", format: size },
     { key: "train_seconds", title: "Training", format: duration },
     { key: "reason", title: "Note", kind: "prose" },

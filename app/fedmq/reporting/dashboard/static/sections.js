@@ -23,6 +23,7 @@ const DEVICE_COLUMNS = [
   { key: "pay", title: "Pay", format: fixed(2) },
   { key: "payoff", title: "Payoff", format: fixed(2) },
   { key: "epsilon", title: "ε spent", format: fixed(2), optional: true },
+  { key: "simulated_epsilon", title: "Simulated ε", format: fixed(2), optional: true },
   { key: "not_accepted", title: "Not accepted", kind: "text" },
   { key: "why", title: "Note", kind: "prose" },
 ];
