@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import amqtt.broker
+from amqtt.errors import MQTTError
 from amqtt.plugins.base import BaseAuthPlugin
 from amqtt.session import Session
 
@@ -29,13 +30,13 @@ class LoginCheck(BaseAuthPlugin):  # type: ignore[misc]
 
 
 class Handler(amqtt.broker.BrokerProtocolHandler):  # type: ignore[misc]
-    """Renames a stranger, since amqtt evicts a client id's holder before it checks the login."""
+    """Hangs up on a stranger at once, since amqtt would first evict its client id's holder."""
 
     @classmethod
     async def init_from_connect(cls, *arguments: Any) -> tuple[Any, Session]:
         handler, session = await super().init_from_connect(*arguments)
         if not is_welcome(session):
-            session.client_id, session.clean_session = "stranger", True
+            raise MQTTError("wrong login")
         return handler, session
 
 
