@@ -1,4 +1,4 @@
-"""Tests fedmq against the oldest release of each dependency that pyproject.toml allows.
+"""Tests fedmq against the oldest release of each dependency, the extras' too, that it allows.
 
     python3 scripts/floors.py FOLDER [pytest arguments]
 
@@ -11,9 +11,12 @@ import subprocess
 import sys
 import tomllib
 import venv
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+FOR_DEVELOPERS = ("bench", "dev", "fuzz", "test")
 QUICK_TESTS = (  # between them, they use every dependency
     "tests/shared",
     "tests/broker/mqtt",
@@ -25,12 +28,15 @@ QUICK_TESTS = (  # between them, they use every dependency
 )
 
 
-def floors() -> list[str]:
-    """Each requirement of fedmq and of its `onnx` extra, pinned to its lower bound."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+def floors(project: Mapping[str, Any]) -> list[str]:
+    """Each requirement of fedmq and of the extras for users, pinned to its lower bound."""
+    requirements = list(project["dependencies"])
+    for extra, more in project["optional-dependencies"].items():
+        if extra not in FOR_DEVELOPERS:
+            requirements += more
     pins = []
-    for requirement in (*project["dependencies"], *project["optional-dependencies"]["onnx"]):
-        bound = re.match(r"([\w.-]+)>=([\d.]+)", requirement)
+    for requirement in requirements:
+        bound = re.match(r"([\w.-]+(?:\[.*\])?)>=([\d.]+)", requirement)
         if bound is None:
             sys.exit(f"{requirement} states no floor. Write it as NAME>=VERSION.")
         pins.append(f"{bound[1]}=={bound[2]}")
@@ -41,7 +47,8 @@ def main() -> int:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         print(__doc__, file=sys.stderr)
         return 2
-    folder, pins = Path(sys.argv[1]).resolve(), floors()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    folder, pins = Path(sys.argv[1]).resolve(), floors(project)
     venv.create(folder, with_pip=True, upgrade_deps=True)  # old packages meet today's setuptools
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     print("Installing", *pins, flush=True)
