@@ -69,7 +69,6 @@ def test_prometheus_scrapes_a_run_and_promtool_finds_no_fault(
     assert found["fedmq_device_pay", "client-1"] == pytest.approx(summary["clients"][1]["paid"])
     assert found["fedmq_device_online", "client-1"] == found["fedmq_running",] == 0
     device = {name: value for (name, *labels), value in found.items() if labels == ["client-1"]}
-    assert device["fedmq_device_updates_total"] == device["fedmq_device_updates"] == 6
+    assert device["fedmq_device_updates_total"] == 6
     assert device["fedmq_device_battery_ratio"] == 0.8
-    assert device["fedmq_device_battery_percent"] == 80
     assert b"# TYPE fedmq_device_updates_total counter" in text

@@ -20,9 +20,6 @@ _DEVICE_METRICS = {
     "link_bytes_per_second": ("speed", "The device's link speed in its last round."),
     "battery_ratio": ("charge", "The device's charge from 0 to 1, as last reported."),
     "temperature_celsius": ("temperature", "The device's temperature, as last reported."),
-    # These two break Prometheus' naming rules, and stay for the queries that use them.
-    "updates": ("updates", "Deprecated: use fedmq_device_updates_total."),
-    "battery_percent": ("battery", "Deprecated: use fedmq_device_battery_ratio."),
 }
 
 
