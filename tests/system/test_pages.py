@@ -11,6 +11,7 @@ import urllib.request
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 from support import LINEAR, ROOT, blobs, cli, command, eventually, started, tiny
@@ -275,12 +276,33 @@ def test_weights_and_joiners_are_told_once_and_dark_charts_stand_out(browser, ro
         background = page.locator(".tile").first.evaluate(
             "n => getComputedStyle(n).backgroundColor"
         )
-        marks = page.locator(".trace .js-line, .trace .js-fill").evaluate_all(
-            """nodes => nodes.map(({ style: s }) =>
+        marks = page.locator(".chart .trace").evaluate_all(
+            """nodes => nodes.map((node) => getComputedStyle(node)).map((s) =>
                 s.fill === "none" ? [s.stroke, s.strokeOpacity] : [s.fill, s.fillOpacity])"""
         )
         assert len(marks) >= 8
         assert all(opacity == "1" and contrast(mark, background) > 3 for mark, opacity in marks)
+
+
+def test_a_chart_draws_to_scale_tells_its_values_and_hides_a_line(browser, rooms):
+    with watched(browser, rooms.url) as page:
+        chart = card(page, "Validation accuracy")
+        label = chart.locator("svg text", has_text=re.compile("^10$")).bounding_box()
+        page.mouse.move(label["x"] + label["width"] / 2, label["y"] - 50)
+        score = rooms.summary["rounds"][9]["accuracy"]
+        expect(chart.locator(".values")).to_have_text(f"round: 10accuracy: {score:.1%}")
+
+        ticks = chart.locator(".ytick").all_text_contents()
+        heights = chart.locator("line:not(.rule)").evaluate_all(
+            "l => l.map(n => n.y1.baseVal.value)"
+        )
+        drawn = re.findall(r"[ML][\d.]+,([\d.]+)", chart.locator(".trace").get_attribute("d"))
+        shares = [float(tick.removesuffix("%")) / 100 for tick in ticks]
+        assert float(drawn[9]) == pytest.approx(np.interp(score, shares, heights), abs=0.01)
+
+        weights = card(page, "Reward weights")
+        weights.get_by_role("button", name="base bonus").click()
+        expect(weights.locator(".trace")).to_have_count(3)
 
 
 def test_a_server_that_hangs_is_told_in_view_until_it_is_back(browser, rooms):
@@ -341,7 +363,7 @@ def test_the_report_opens_from_a_file_with_the_network_off(browser, tmp_path):
     assert finished.returncode == 0, finished.stderr
     alone = (tmp_path / "sent.html").rename(tmp_path / "b" / "moved.html")
     with watched(browser, alone.as_uri(), offline=True) as page:
-        expect(page.locator(".chart .main-svg .trace")).to_have_count(2 + 2 * (2 + 4))
+        expect(page.locator(".chart .trace")).to_have_count(2 + 2 * (2 + 4))
         expect(page.locator(".legendtext").first).to_have_text(MARKUP)
         expect(page.get_by_role("row", name="seed 41 42")).to_be_visible()
         expect(page.get_by_role("row", name=re.compile("^Test"))).to_contain_text(

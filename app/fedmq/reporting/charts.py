@@ -1,8 +1,4 @@
-"""Figures for PNG and SVG files, drawn without pyplot so that they need no display.
-
-The pages draw their own interactive charts with Plotly, which could write these files only by
-driving a browser.
-"""
+"""Figures for PNG and SVG files, drawn without pyplot so that they need no display."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -16,6 +16,7 @@ const DASH = "–";
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const orDash = (format) => (value) => (value == null ? DASH : format(value));
 const fixed = (digits) => orDash((value) => value.toFixed(digits).replace(/^-(?=[0.]*$)/, "").replace("-", "−"));
+const plain = (value) => String(Number(value.toPrecision(10))).replace("-", "−");
 const percent = orDash((share) => `${fixed(1)(100 * share)}%`);
 const scored = (run, value) => (run.is_share ? percent : fixed(3))(value);
 const whole = orDash((count) => count.toLocaleString("en"));
