@@ -21,9 +21,11 @@ QUICK_TESTS = (  # between them, they use every dependency
     "tests/shared",
     "tests/broker/mqtt",
     "tests/broker/admin",
-    "tests/app/data",
+    "tests/edge_client/torch",
+    "tests/app/cluster",
     "tests/app/models",
     "tests/app/reporting",
+    "tests/app/runtime/test_results.py",
     "tests/system/test_commands.py",
 )
 

@@ -149,7 +149,7 @@ def test_a_live_page_advances_shows_a_killed_client_and_opens_a_device(browser, 
 def test_a_finished_run_sorts_fits_a_phone_and_keeps_text_as_text(browser, tmp_path):
     def loss(outputs, labels):
         if len(labels) == 20:
-            raise MemoryError(MARKUP)
+            raise type(MARKUP, (MemoryError,), {})  # only an error's name leaves a device
         return nn.functional.cross_entropy(outputs, labels)
 
     folder = tmp_path / MARKUP
@@ -165,7 +165,7 @@ def test_a_finished_run_sorts_fits_a_phone_and_keeps_text_as_text(browser, tmp_p
         }
         expect(page.get_by_role("status")).to_have_text("finished")
         expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
-        expect(row_of(page, "client-3")).to_contain_text(f"MemoryError: {MARKUP}")
+        expect(row_of(page, "client-3")).to_contain_text(f"training failed: {MARKUP}")
         assert page.locator("img").count() == 0
         page.get_by_role("button", name="Pay", exact=True).click()
         assert page.locator("td button").all_inner_texts() == sorted(paid, key=paid.get)[::-1]
