@@ -42,7 +42,8 @@ def restore_testbed(version, folder, port):
     shutil.copytree(FIXTURES / version / "lab", folder)
     authority = certificates.new_authority()
     _write_identity(folder / "ca/ca", authority)
-    _write_identity(folder / "broker/broker", certificates.for_broker(authority, ["127.0.0.1"]))
+    broker = certificates.for_broker(authority, ["127.0.0.1"], None)
+    _write_identity(folder / "broker/broker", broker)
     (folder / "broker/ca.crt").write_bytes(authority.certificate_pem)
     (folder / "broker/revoked.crl").write_bytes(certificates.revocation_list(authority, []))
 
