@@ -12,8 +12,8 @@ _HEAD = """\
 
 Each setting is a flag (`--data-dir`), a key in `--config FILE.toml` (`data-dir` or `data_dir`)
 and, apart from those under "Data and model", a keyword of the Python API (`budget="200kB"`).
-A flag wins over the file, and both win over a preset. `fedmq COMMAND --help` lists those that a
-command takes.
+`fedmq COMMAND --help` lists those that a command takes, the common ones first. Each source outranks
+those before it: the defaults, a preset, [the stored run](#resuming), the file, the flags.
 
 Sizes take `kB`, `MB`, `GB`, `KiB`, `MiB` or `GiB`, and durations `ms`, `s`, `min` or `h`. A bare
 number is bytes or seconds. `kb`, `Mb` and `Gb` are bits, so `200kb` is 25,000 bytes. `none` unsets
@@ -21,7 +21,7 @@ a setting, and `--no-FLAG` turns one off.
 
 A value outside its limits, or an empty path, is refused with the reason. A settings file may be up
 to 1 MiB, and a federation may have up to 10,000 clients. A setting that a command does not use,
-such as `rounds` for a client, causes a warning and no error, so one file can serve both sides.
+such as `rounds` for a client, is dropped with a warning, so one file can serve both sides.
 
 A new run is refused if `--out` is a client's folder, or holds a `settings.toml`, `schema.json`,
 `summary.json` or `model.safetensors` that it would write over. A client likewise keeps out of a
@@ -32,6 +32,27 @@ run's folder.
 | `FEDMQ_BROKER` | `--broker`; it keeps a password in the URL off the command line |
 | `FEDMQ_LOG_FORMAT` | `--log-format` |
 | `FEDMQ_MOSQUITTO` | the Mosquitto program that `demo` and `run` start; empty asks for amqtt |
+
+## Resuming
+
+If `--out` holds a run, that run goes on with every setting that it had. A resume is the first
+command again, with your new flags after it, and it prints each setting that changed.
+
+```sh
+fedmq simulate --dataset log.csv --aggregate median --budget 20kB --out runs/log
+fedmq simulate --out runs/log --rounds 60      # the same data, rule and budget
+fedmq simulate --out runs/log --budget none    # Changed for the run in runs/log: budget from ...
+```
+
+- A new preset replaces defaults, but not what you gave before.
+- Another seed, codec, model or data set is refused, and the folder stays as it was.
+- What `fedmq tune` changed holds until you give another value. A flag that only repeats the first
+  command, as a restarted service's does, leaves the tuned value in force and says so.
+- `--cluster`, a URL with a password and plug-ins that are Python objects must be given again.
+- A resume runs the code that the folder's `settings.toml` names. Resume only runs you trust.
+
+A run's `settings.toml` also serves as `--config` for a new run, which takes neither its broker nor
+its dashboard.
 """
 
 

@@ -15,7 +15,14 @@ from fedmq_shared.protocol.messages import RewardTerms
 AIM = 0.8  # of the budget, since single rounds scatter about the mean
 HARD_AIM = 1.5  # of a hard budget: with a short queue, admission always has someone to admit
 GROWTH_AIM = 0.5  # of the budget: a load that grows by choice stays well clear of a rise in β
+ACCURACY_WINDOW = 5  # rounds over which a fall is measured
+ACCURACY_DROP = 0.005  # the least fall that raises α
 ALPHA_DECAY = 0.8
+BETA_STEP = 0.15  # in a round whose load is twice the aim
+GIVE_WAY = 0.5  # how strongly α, γ and the bonus fall while β is raised
+GAMMA_STEP = 0.2  # in a round whose CPU time is twice the budget
+BONUS_STEP = 0.12  # in a round that falls short by every client
+MAX_INTEGRAL = 3.0
 MIN_JOINERS = 2
 FIRST_BONUS = 1.0  # twice a usual device's costs, so that nearly all join from the start
 
@@ -38,19 +45,22 @@ class RewardController:
         self._resting = alpha, beta, gamma
         self._control = control
         self._integrals = dict.fromkeys(("accuracy", "communication", "compute", "bonus"), 0.0)
-        if control.participation is None and control.bonus_step:
-            self._integrals["bonus"] = min(FIRST_BONUS, control.max_weight)
+        if control.participation is None:
+            self._integrals["bonus"] = FIRST_BONUS
         self._last_demand = 0.0
         self._recent_accuracy: list[float] = []
 
     @property
     def terms(self) -> RewardTerms:
         (alpha, beta, gamma), control, integrals = self._resting, self._control, self._integrals
-        coupling = 1 + control.give_way * integrals["communication"]
-        sign = 1 if control.beta_rule == "raise" else -1
+        pressure = integrals["communication"]
+        if control.beta_rule == "raise":
+            beta, coupling = beta + pressure, 1 + GIVE_WAY * pressure
+        else:
+            beta, coupling = max(0.0, beta - pressure), 1.0
         return RewardTerms(
             alpha / coupling + integrals["accuracy"],
-            max(0.0, beta + sign * integrals["communication"]),
+            beta,
             gamma / coupling + integrals["compute"],
             integrals["bonus"] / coupling,
             control.seldom_bonus / coupling,
@@ -72,7 +82,7 @@ class RewardController:
     @property
     def is_overloaded(self) -> bool:
         """Whether the load is over the budget although β can rise no further."""
-        is_bounded = self._integrals["communication"] >= self._control.max_weight
+        is_bounded = self._integrals["communication"] >= MAX_INTEGRAL
         return is_bounded and self._last_demand > (self._control.budget or math.inf)
 
     def adjust(self, signals: Signals) -> list[Change]:
@@ -101,10 +111,10 @@ class RewardController:
     def _on_accuracy(self, signals: Signals) -> str:
         if signals.accuracy is None:
             return ""
-        window = self._recent_accuracy[-self._control.accuracy_window :]
+        window = self._recent_accuracy[-ACCURACY_WINDOW:]
         self._recent_accuracy = [*window, signals.accuracy]
         fall = window[0] - signals.accuracy if window else 0.0
-        if fall > self._control.accuracy_drop:
+        if fall > ACCURACY_DROP:
             self._integrate("accuracy", self._control.alpha_step)
             return f"accuracy fell {100 * fall:.1f} points in {len(window)} rounds"
         raised = self._integrals["accuracy"]
@@ -117,7 +127,7 @@ class RewardController:
         # The mean of two rounds, since those who join one round tend to skip the next.
         load = (signals.demand + (self._last_demand or signals.demand)) / 2
         self._last_demand = signals.demand
-        step = self._control.beta_step * _excess(load, aim)
+        step = BETA_STEP * _excess(load, aim)
         self._integrate("communication", step)
         if budget is None:
             return "there is no budget"
@@ -128,7 +138,7 @@ class RewardController:
 
     def _on_compute(self, signals: Signals) -> str:
         budget = self._control.compute_budget
-        step = self._control.gamma_step * _excess(signals.cpu_seconds, budget)
+        step = GAMMA_STEP * _excess(signals.cpu_seconds, budget)
         self._integrate("compute", step)
         if budget is None:
             return "there is no compute budget"
@@ -140,19 +150,20 @@ class RewardController:
     def _on_participation(self, signals: Signals) -> str:
         if not signals.asked:
             return ""
+        if signals.participation == 0:
+            self._integrals["bonus"] = 0.0
+            return "there is no target for participation"
         target = max(signals.participation, min(1.0, MIN_JOINERS / signals.asked))
         shortfall = target - signals.joined / signals.asked
         if shortfall > 0 and (self._integrals["communication"] or self._integrals["compute"]):
             return ""  # a budget outranks participation; the two must not bid against each other
-        self._integrate("bonus", self._control.bonus_step * shortfall)
+        self._integrate("bonus", BONUS_STEP * shortfall)
         return (
             f"{signals.joined} of {signals.asked} eligible joined, against a target of {target:.0%}"
         )
 
     def _integrate(self, name: str, step: float) -> None:
-        self._integrals[name] = max(
-            0.0, min(self._integrals[name] + step, self._control.max_weight)
-        )
+        self._integrals[name] = max(0.0, min(self._integrals[name] + step, MAX_INTEGRAL))
 
 
 def _changes(before: RewardTerms, after: RewardTerms, reason: str) -> list[Change]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedmq_shared.cli.options import SettingsCommand
 from fedmq_shared.config import roles
-from fedmq_shared.config.loading import revised
+from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.settings import Settings
 
 RUNS = Path("runs")
@@ -91,7 +91,9 @@ def site(settings: Settings) -> None:
     """
     from fedmq.site.live import default_folder, run_site
 
-    settings = revised(settings, out=settings.out or default_folder(settings, RUNS))
+    if settings.out is None:  # the default folder may hold a run, whose settings then count
+        out = default_folder(settings, RUNS)
+        settings = resolve({**settings.chosen, "out": out}, role=roles.SITE)
     paid = sum(client["paid"] for client in run_site(settings).summary["clients"])
     logging.getLogger("fedmq").info("Passed on %.3f. The ledger is in %s.", paid, settings.out)
 
@@ -107,23 +109,25 @@ def _with_folder(settings: Settings) -> Settings:
     return revised(settings, out=settings.out or fresh_folder())
 
 
-SENSOR_LIMITS = ("min_battery", "max_temperature")
+# The flags that each command's help shows first.
 _DATA_FLAGS = ("dataset", "label", "model")
-_RUN_FLAGS = ("clients", "rounds", "out", "preset", "policy", "budget", "dashboard")
-_LOCAL_FLAGS = (*_DATA_FLAGS, *_RUN_FLAGS, "seed")
+_RUN_FLAGS = ("clients", "rounds", "out", "budget", "epsilon", "preset", "dashboard")
+_LOCAL_FLAGS = (*_DATA_FLAGS, "group", *_RUN_FLAGS, "seed")
 _AGGREGATOR_FLAGS = ("broker", "credentials", "dataset", "validation", "model", *_RUN_FLAGS)
 _CLIENT_FLAGS = (
     *("broker", "credentials", "name", *_DATA_FLAGS, "shard", "out", "stay"),
-    *("policy", "min_battery", "daily_bytes"),
+    *("epsilon", "min_battery", "daily_bytes"),
+)
+_SITE_FLAGS = (
+    *("broker", "credentials", "upstream", "upstream_credentials", "name"),
+    *("clients", "out", "validation", "budget", "dashboard"),
 )
 
 COMMANDS = (
     SettingsCommand(demo, roles.FEDERATION, _LOCAL_FLAGS, defaults=DEMO),
     SettingsCommand(run, roles.FEDERATION, _LOCAL_FLAGS),
-    SettingsCommand(simulate, roles.SIMULATION, _LOCAL_FLAGS, ignored=SENSOR_LIMITS),
+    SettingsCommand(simulate, roles.SIMULATION, _LOCAL_FLAGS, ignored=["max_temperature"]),
     SettingsCommand(aggregator, roles.AGGREGATOR, _AGGREGATOR_FLAGS),
     SettingsCommand(client, roles.CLIENT, _CLIENT_FLAGS),
-    SettingsCommand(
-        site, roles.SITE, ("broker", "credentials", "upstream", "name", "clients", "out")
-    ),
+    SettingsCommand(site, roles.SITE, _SITE_FLAGS),
 )

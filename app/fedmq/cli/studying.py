@@ -5,10 +5,9 @@ from typing import Any
 
 import click
 
-from fedmq.cli.running import SENSOR_LIMITS, fresh_folder
+from fedmq.cli.running import fresh_folder
 from fedmq_shared.cli.logs import show_verdict
 from fedmq_shared.cli.options import PATH, SettingsCommand
-from fedmq_shared.config.loading import revised
 from fedmq_shared.config.roles import SIMULATION, Role
 from fedmq_shared.config.settings import Settings
 
@@ -72,7 +71,7 @@ def game(settings: Settings) -> None:
     from fedmq.reporting.progress import quietly
 
     with quietly():
-        federation = Federation.named(revised(settings, out=None))
+        federation = Federation.named(settings)
         (frozen,) = play(federation, [settings.rounds])
 
     def joiners(profile: int) -> str:
@@ -96,6 +95,6 @@ COMMANDS = (
         Role("the game", SIMULATION.keys - {"out"}),
         ("dataset", "model", "clients", "rounds", "bad", "slow", "budget", "seed"),
         defaults={"clients": 6},
-        ignored=("out", *SENSOR_LIMITS),
+        ignored=("out", "max_temperature"),
     ),
 )

@@ -7,10 +7,12 @@ from typing import Any
 
 from fedmq_aggregator.server.admission import budget_fault
 from fedmq_aggregator.storage.database import Database
-from fedmq_shared.config.loading import read_toml, resolve, revised, write_toml
+from fedmq_shared.config import removed, stored
+from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.settings import TUNABLE, Settings
+from fedmq_shared.config.stored import as_text
+from fedmq_shared.config.toml_files import read_toml, write_toml
 from fedmq_shared.errors import InputError
-from fedmq_shared.model_files import SETTINGS_FILE
 
 log = logging.getLogger("fedmq")
 
@@ -19,6 +21,7 @@ FILE = "tuning.toml"
 
 def retuned(settings: Settings, changes: Mapping[str, Any], clients: int) -> Settings:
     """Apply `changes`, with a warning if a run with this many clients cannot meet them."""
+    removed.refuse(changes)
     if fixed := changes.keys() - TUNABLE:
         raise InputError(
             f"{min(fixed)!r:.80} cannot change during a run. These can: {', '.join(TUNABLE)}."
@@ -35,14 +38,44 @@ def request(folder: Path, changes: Mapping[str, Any]) -> None:
         clients = len(database.state().clients)
     file = folder / FILE
     changes = (_read_changes(file) if file.exists() else {}) | dict(changes)
-    tuned = retuned(resolve({}, folder / SETTINGS_FILE), changes, clients)
+    tuned = retuned(resolve({}, folder / stored.FILE), changes, clients)
     values = {key: getattr(tuned, key) for key in changes}
     write_toml(file, {key: "none" if value is None else value for key, value in values.items()})
 
 
+def drop_overruled(folder: Path, settings: Settings) -> None:
+    """On a resume, drop the tuning of each setting that is given another value than before.
+
+    A flag that only repeats the first command, as a restarted service does, undoes no tuning.
+    """
+    file = folder / FILE
+    if not (file.exists() and stored.holds_run(folder)):
+        return
+    try:
+        changes = _read_changes(file)
+    except InputError:
+        return  # the watcher says so
+    begun = stored.read_settings(folder / stored.FILE)
+    kept = dict(changes)
+    for key in changes.keys() & settings.chosen.keys():
+        flag, value = key.replace("_", "-"), settings.chosen[key]
+        was_set = key in begun.chosen or value != Settings.model_fields[key].default
+        if not was_set or value != begun.values.get(key):
+            del kept[key]
+            log.warning("%s is now %s, no longer %s as tuned.", flag, as_text(value), changes[key])
+        elif as_text(value) != as_text(changes[key]):
+            log.warning(
+                "%s stays %s, as tuned. To go back: fedmq tune %s --%s %s",
+                *(flag, changes[key], folder, flag, as_text(value)),
+            )
+    write_toml(file, kept)
+
+
 def _read_changes(file: Path) -> dict[str, Any]:
-    changes = read_toml(file)
-    # The first release stored a budget as it was typed, and read `200kb` as kilobytes.
+    changes, notice = removed.without(read_toml(file), file)
+    if notice:
+        log.warning("%s", notice)
+    # Format 1 stored a budget as it was typed, and read `200kb` as kilobytes.
     if isinstance(budget := changes.get("budget"), str) and budget.rstrip().endswith("b"):
         changes["budget"] = budget.upper()
     return changes
@@ -71,4 +104,5 @@ class TuningWatcher:
         except InputError as error:
             log.warning("Ignored %s: %s", self._file, error)
         else:
-            log.info("Tuned by %s: %s", self._file, changes)
+            if changes:
+                log.info("Tuned by %s: %s", self._file, changes)

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 from pydantic.fields import FieldInfo
 
 from fedmq_shared.cli.logs import LOG_FORMAT
-from fedmq_shared.config import specs
+from fedmq_shared.config import removed, specs
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.roles import Role
 from fedmq_shared.config.settings import GROUPS, REPEATABLE, Settings
@@ -63,6 +63,20 @@ def option_for(key: str, default: object, *, hidden: bool = False) -> click.Opti
         envvar="FEDMQ_BROKER" if key == "broker" else None,
         shell_complete=lambda _, __, typed: _completions(choices_of(field), typed),
     )
+
+
+def _refuse_removed(_: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        removed.refuse({str(option.name): value})
+
+
+REMOVED_OPTIONS = [
+    click.Option(
+        [f"--{key.replace('_', '-')}"], hidden=True, expose_value=False, callback=_refuse_removed
+    )
+    for key in removed.HELD_AT
+]
+"""Flags that are gone. Each says so, where click would only call it unknown."""
 
 
 def _metavar(field: FieldInfo) -> str:
@@ -131,7 +145,7 @@ class SettingsCommand(click.Command):
         super().__init__(
             run.__name__,
             callback=self._call,
-            params=[config, LOG_FORMAT, *options],
+            params=[config, LOG_FORMAT, *options, *REMOVED_OPTIONS],
             help=run.__doc__,
         )
 

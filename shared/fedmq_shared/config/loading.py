@@ -1,190 +1,173 @@
-"""The one place where `Settings` are made: from flags or keywords, over a file, over a preset."""
+"""The one place where `Settings` are made.
 
-import difflib
-import re
-import reprlib
-import tomllib
+Each source outranks those before it: the defaults, a preset, the stored run, a file, the flags.
+A resume is therefore the first command again, with the new flags after it.
+"""
+
+import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple
 
-import tomli_w
-from pydantic import BaseModel, ValidationError
-
-from fedmq_shared.config.presets import ANOMALY_WORK, FIRST_DEFAULTS, FORECAST, PRESETS, PRIVATE
+from fedmq_shared.config import removed, stored
+from fedmq_shared.config.checking import checked
+from fedmq_shared.config.presets import PRESETS, implied_by
 from fedmq_shared.config.roles import Role, warn_of_unused
 from fedmq_shared.config.settings import REPEATABLE, Settings
+from fedmq_shared.config.toml_files import plain_keys, read_toml, write_toml
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import decoded, replacing
 
-MAX_FILE = 2**20
-MAX_KEY_PARTS = 16
+__all__ = ["DEVICE_FILE", "checked", "read_toml", "resolve", "revised", "write_toml"]
+
+log = logging.getLogger("fedmq")
+
 DEVICE_FILE = "device.toml"
+_SOURCES_OF_DEFAULTS = ("preset", "epsilon", "task", "horizon", "augment_layers")
 
-# tomllib takes time and memory by the square of a dotted key's length.
-_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
-_LONG_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_KEY_PARTS}}}")
+Values = Mapping[str, Any]
 
-Checked = TypeVar("Checked", bound=BaseModel)
+
+class _Layer(NamedTuple):
+    """The values from one source, and the keys among them that the user gave."""
+
+    values: dict[str, Any]
+    chosen: frozenset[str]
+
+    @classmethod
+    def of(cls, given: Values) -> "_Layer":
+        return cls(_parsed(given), frozenset(given))
+
+    def under(self, other: "_Layer") -> "_Layer":
+        return _Layer(self.values | other.values, self.chosen | other.chosen)
+
+    def used_by(self, role: Role) -> "_Layer":
+        values = {key: value for key, value in self.values.items() if key in role.keys}
+        return _Layer(values, self.chosen & role.keys)
 
 
 def resolve(
-    given: Mapping[str, Any],
+    given: Values,
     file: Path | None = None,
-    defaults: Mapping[str, Any] | None = None,
+    defaults: Values | None = None,
     role: Role | None = None,
 ) -> Settings:
-    """Merge and check what a user wrote. With a `role`, warn of what it would not use."""
-    given, in_file = plain_keys(given), read_toml(file) if file else {}
-    values = in_file | given
-    values = dict(defaults or {}) | _provisioned(values.get("credentials")) | values
-    values = PRESETS.get(str(values.get("preset")), {}) | values
-    if role is None or "rounds" in role.keys:  # a client takes these from its run
-        values = _implied_by(values) | values
-    if values.get("augment_layers"):
-        values.setdefault("augment", "fedfa")
-    settings = _settings_from(values, file)
-    if role:
-        # A run's own settings file lists every default, which nobody chose.
-        chosen = {key for key in in_file if getattr(settings, key) != _default_of(key)}
-        chosen |= {key for key in given if getattr(settings, key) is not None}
-        warn_of_unused(role, settings, chosen)
+    """Merge and check what a user wrote.
+
+    A `role` drops, with a warning, what it has no use for. If it keeps a run, it resumes the one
+    in `out`, which then takes the place of the command's own `defaults`.
+    """
+    given = plain_keys(given)
+    removed.refuse(given)
+    flags, listed = _Layer.of(given), read_toml(file) if file else {}
+    folder = _run_to_resume(given.get("out", listed.get("out")), role)
+    begun = _run_layer(folder, role) if folder and role else _Layer.of(defaults or {})
+    in_file = _file_layer(file, listed, role, begun) if file else _Layer.of({})
+    merged = begun.under(in_file).under(flags)
+    settings = _settings_from(merged, role, file)
+    if role is None:
+        return settings
+    # A file may list defaults, which nobody chose.
+    stated = {key for key in in_file.values if getattr(settings, key) != _default_of(key)}
+    stated |= {key for key in flags.values if getattr(settings, key) is not None}
+    settings = _settings_from(merged.used_by(role), role, file)
+    warn_of_unused(role, settings, stated)
+    if folder and (changes := stored.changes(_settings_from(begun, role), settings)):
+        log.warning("Changed for the run in %s: %s.", folder, "; ".join(changes))
     return settings
-
-
-def _implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that follow from a privacy budget, or from the task."""
-    is_anomaly, implied = values.get("task") == "anomaly", {}
-    if values.get("epsilon") not in (None, "none"):
-        implied = PRIVATE
-    elif is_anomaly and not ANOMALY_WORK.keys() & values.keys():
-        implied = ANOMALY_WORK
-    elif values.get("horizon") not in (None, "none"):
-        implied = FORECAST
-    return implied | ({"model": "autoencoder"} if is_anomaly else {})
 
 
 def revised(settings: Settings, /, **changes: Any) -> Settings:
     """A copy of `settings` with these changes, checked like any others."""
-    given = {key: getattr(settings, key) for key in settings.model_fields_set}
-    return _settings_from(given | changes)
+    values = {key: getattr(settings, key) for key in settings.model_fields_set}
+    return _checked(values | _parsed(changes)).with_chosen(settings.chosen)
 
 
-def as_begun(settings: Settings, stored: Mapping[str, Any]) -> Settings:
-    """The settings for a resumed run: where a default has changed, it keeps its `stored` value."""
-    stored = {"low_rank": False, "keep_best": False, **stored}  # the first release had neither
-    keys = (key for key in FIRST_DEFAULTS if key in stored and not settings.is_given(key))
-    return revised(settings, **{key: stored[key] for key in keys})
+def _run_to_resume(out: object, role: Role | None) -> Path | None:
+    if role is None or not role.keeps_run:
+        return None
+    folder = _checked(_parsed({"out": out})).out
+    return folder if folder and stored.holds_run(folder) else None
 
 
-def _default_of(key: str) -> Any:
-    return Settings.model_fields[key].default
+def _run_layer(folder: Path, role: Role) -> _Layer:
+    run = _read_stored(folder / stored.FILE)
+    return _stored_layer(run, role).under(_Layer.of(run.access)).used_by(role)
 
 
-def _settings_from(values: Mapping[str, Any], file: Path | None = None) -> Settings:
-    values = dict(values)
-    for key in values.keys() & Settings.model_fields:
-        if not isinstance(values[key], str):
-            continue
-        if key in REPEATABLE:
-            values[key] = [values[key]]
-        elif values[key] == "none" and _default_of(key) is None:  # TOML and flags have no null
-            values[key] = None
-    settings = checked(Settings, values, file)
-    if settings.hard_budget and settings.budget is None:
-        raise InputError("--hard-budget needs a budget to hold. Add one, such as --budget 200kB.")
-    return settings
+def _file_layer(file: Path, listed: Values, role: Role | None, below: _Layer) -> _Layer:
+    if not stored.is_stored(listed):
+        removed.refuse(listed, file)
+        return _Layer.of(listed)
+    run = _read_stored(file)
+    overruled = {key: run.values[key] for key in below.values if key in run.values}
+    return _Layer(overruled, frozenset()).under(_stored_layer(run, role))
+
+
+def _read_stored(file: Path) -> stored.StoredSettings:
+    run = stored.read_settings(file)
+    if run.notice:
+        log.warning("%s", run.notice)
+    return run
+
+
+def _stored_layer(run: stored.StoredSettings, role: Role | None) -> _Layer:
+    """What the user gave, and every other stored value that would not follow from that today."""
+    target = dict(checked(Settings, run.values, run.file))
+    sources = (key for key in _SOURCES_OF_DEFAULTS if target[key] != _default_of(key))
+    values = {key: target[key] for key in (*run.chosen, *sources)}
+    while True:  # a value that is kept may change what follows for another
+        following = dict(checked(Settings, _with_defaults(values, role)))
+        odd = [key for key in run.values.keys() - values.keys() if following[key] != target[key]]
+        if not odd:
+            return _Layer(values, run.chosen)
+        values |= {key: target[key] for key in odd}
+
+
+def _settings_from(layer: _Layer, role: Role | None, file: Path | None = None) -> Settings:
+    settings = _checked(_with_defaults(layer.values, role), file)
+    return settings.with_chosen({key: getattr(settings, key) for key in layer.chosen})
+
+
+def _with_defaults(values: Values, role: Role | None) -> dict[str, Any]:
+    """Add what follows from a credentials folder, a preset, a privacy budget and the task."""
+    values = _provisioned(values.get("credentials")) | dict(values)
+    values = PRESETS.get(str(values.get("preset")), {}) | values
+    if role is None or "rounds" in role.keys:  # a client takes these from its run
+        values = implied_by(values) | values
+    return values
 
 
 def _provisioned(credentials: object) -> dict[str, Any]:
     """The broker, federation and name that a credentials folder states, if it does."""
-    if credentials is None:
+    folder = _checked({"credentials": credentials}).credentials if credentials else None
+    if folder is None or not (folder / DEVICE_FILE).is_file():
         return {}
-    folder = _settings_from({"credentials": credentials}).credentials
-    found = read_toml(folder / DEVICE_FILE) if folder and (folder / DEVICE_FILE).is_file() else {}
+    found = read_toml(folder / DEVICE_FILE)
     return {key: found[key] for key in ("broker", "federation", "name") if key in found}
 
 
-def checked(kind: type[Checked], values: Mapping[str, Any], file: Path | None = None) -> Checked:
-    """Validate `values` as a `kind`, or raise an `InputError` about the first that is wrong."""
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    where = f" (settings file: {file})" if file else ""
-    if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(key.rpartition(".")[2], _keys_in(kind), n=1)
-        fix = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
-        raise InputError(f"There is no setting {_shown(key)} here{where}. {fix}")
-    if problem["type"] == "missing":
-        raise InputError(f"{key!r} is missing{where}. Add it.")
-    if key == "broker":  # it may hold a password
-        raise InputError(f"broker is not a URL{where}. Write mqtt://host:port.")
-    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    value = _shown(problem["input"])
-    raise InputError(f"{key.replace('_', '-')} cannot be {value}{where}: {reason}.")
+def _parsed(values: Values) -> dict[str, Any]:
+    """Read `none`, since TOML and flags have no null, and one value where a list may stand."""
+    parsed = dict(values)
+    for key in parsed.keys() & Settings.model_fields:
+        value, default = parsed[key], _default_of(key)
+        can_be_unset = default in (None, ()) and key != "missing"  # a table may say "none"
+        if can_be_unset and value in ("none", ["none"], ("none",)):
+            parsed[key] = default
+        elif key in REPEATABLE and isinstance(value, str):
+            parsed[key] = [value]
+    return parsed
 
 
-def _shown(value: object) -> str:
-    """A value for a message, cut short if it is long."""
-    brief = reprlib.Repr()
-    brief.maxstring, brief.maxother, brief.maxlevel = 80, 80, 2
-    return brief.repr(value)
-
-
-def _keys_in(hint: Any) -> list[str]:
-    """The keys of every table that a type allows, at any depth."""
-    fields = getattr(hint, "model_fields", {})
-    inner = (*get_args(hint), *(field.annotation for field in fields.values()))
-    return [*fields, *(key for part in inner for key in _keys_in(part))]
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    """Read any TOML file of ours, in bounded time and memory, with its keys in plain form."""
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_FILE + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_FILE:
-        raise InputError(f"{file} is over 1 MiB, too large for settings. Check the path.")
-    text = decoded(content, file)
-    if _LONG_KEY.search(text):
-        raise InputError(f"{file} has a key of over {MAX_KEY_PARTS} dotted parts. Shorten it.")
-    try:
-        return plain_keys(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
+def _checked(values: Values, file: Path | None = None) -> Settings:
+    settings = checked(Settings, values, file)
+    if settings.hard_budget and settings.budget is None:
         raise InputError(
-            f"{file} is not valid TOML: {str(error)[-200:]}. Write one key = value a line, "
-            'with text in "".'
-        ) from None
-    except RecursionError:
-        raise InputError(f"{file} nests lists or tables too deeply. Flatten them.") from None
-    except ValueError:
-        raise InputError(f"{file} has a number with too many digits. Shorten it.") from None
+            "--hard-budget needs a budget to hold. Add one, such as --budget 200kB, or add "
+            "--no-hard-budget."
+        )
+    return settings
 
 
-def write_toml(file: Path, values: Mapping[str, Any]) -> None:
-    """Replace `file` in one step. Unset values are left out, since TOML has no null."""
-    with replacing(file) as stream:
-        tomli_w.dump({key: value for key, value in values.items() if value is not None}, stream)
-
-
-def plain_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell keys as the code does, at any depth: `Data-Dir` is `data_dir`."""
-    plain: dict[str, Any] = {}
-    for key, value in values.items():
-        spelled = key.strip().lower().replace("-", "_")
-        if spelled in plain:
-            raise InputError(f"{_shown(key)} is given twice, in different spellings. Keep one.")
-        plain[spelled] = _plain(key, value)
-    return plain
-
-
-def _plain(key: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(key, item) for item in value]
-    if isinstance(value, int) and value.bit_length() > 64:  # TOML's own limit
-        raise InputError(f"{_shown(key)} has a number with too many digits. Shorten it.")
-    return plain_keys(value) if isinstance(value, dict) else value
+def _default_of(key: str) -> Any:
+    return Settings.model_fields[key].default

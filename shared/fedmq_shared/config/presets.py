@@ -1,8 +1,9 @@
-"""Presets: named sets of defaults, which flags and files override."""
+"""Sets of defaults: the named presets, and those that follow from other settings."""
 
+from collections.abc import Mapping
 from typing import Any
 
-FIRST_DEFAULTS: dict[str, object] = {
+FRUGAL: dict[str, object] = {
     "quorum": 0.75,
     "server_momentum": 0.0,
     "low_rank": False,
@@ -13,7 +14,7 @@ FIRST_DEFAULTS: dict[str, object] = {
     "keep_best": False,
     "holdout": 0.0,
 }
-"""The defaults of the first release, where they were not today's."""
+"""Fewer joins and shorter rounds. Runs of format 1 had these as their defaults."""
 
 _PLAIN: dict[str, object] = {
     "mode": "sync",
@@ -52,10 +53,24 @@ PRESETS: dict[str, dict[str, object]] = {
         "valuation": "accuracy",
         "units": "raw",
         "beta_rule": "lower",
-        "give_way": 0.0,
-        "bonus_step": 0.0,
+        "participation": 0.0,
         "learning_rate": 0.01,
         "final_rate": 1.0,
     },
-    "frugal": FIRST_DEFAULTS,
+    "frugal": FRUGAL,
 }
+
+
+def implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that follow from a privacy budget, the task and named layers."""
+    is_anomaly = values.get("task") == "anomaly"
+    implied: dict[str, Any] = {"augment": "fedfa"} if values.get("augment_layers") else {}
+    if values.get("epsilon") is not None:
+        implied |= PRIVATE
+    elif is_anomaly and not ANOMALY_WORK.keys() & values.keys():
+        implied |= ANOMALY_WORK
+    elif values.get("horizon") is not None:
+        implied |= FORECAST
+    if is_anomaly:
+        implied["model"] = "autoencoder"
+    return implied

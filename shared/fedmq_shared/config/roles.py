@@ -1,4 +1,4 @@
-"""Which settings each role uses, and a warning for those that would have no effect."""
+"""Which settings each role uses, and a warning for those that have no effect."""
 
 import logging
 from collections.abc import Collection
@@ -16,6 +16,11 @@ class Role(NamedTuple):
     name: str
     keys: frozenset[str]
 
+    @property
+    def keeps_run(self) -> bool:
+        """Whether it runs an aggregator, and keeps that run in `out`."""
+        return {"out", "clients"} <= self.keys
+
 
 def _keys_of(*used: type[Group]) -> frozenset[str]:
     return frozenset(key for group in used for key in group.model_fields)
@@ -26,7 +31,7 @@ _SERVER_SIDE = _keys_of(
     groups.Rounds, groups.Training, groups.Incentives, groups.Control, groups.Watching
 )
 _CLIENT_SIDE = _keys_of(groups.Behaviour)
-_NOT_SIMULATED = (_keys_of(groups.Transport) - {"chunk_size"}) | {"min_battery", "max_temperature"}
+_NOT_SIMULATED = (_keys_of(groups.Transport) - {"chunk_size"}) | {"max_temperature"}
 
 AGGREGATOR = Role("the aggregator", _BOTH_SIDES | _SERVER_SIDE | {"policy", "holdout"})
 CLIENT = Role("a client", _BOTH_SIDES | _CLIENT_SIDE | _keys_of(groups.Identity))
@@ -40,7 +45,7 @@ SITE = Role(
     "a site",
     _keys_of(groups.Transport, groups.Control, groups.Watching)
     | {"out", "device", "threads", "name", "upstream", "upstream_credentials", "model", "policy"}
-    | {"aggregator_key"}
+    | {"aggregator_key", "aggregate", "valuation", "reward", "max_staleness"}
     | {"clients", "mode", "quorum", "deadline", "decision_window", "density_up", "density_down"}
     | {"screening", "count_cap", "validation", "decimal", "missing", "header"},
 )
@@ -51,6 +56,7 @@ def warn_of_unused(role: Role, settings: Settings, chosen: Collection[str]) -> N
     """Name each setting among `chosen` that this role, or these other settings, leave unused."""
     if foreign := set(chosen) - role.keys:
         log.warning("Ignored, since %s has no use for it: %s.", role.name, _listed(foreign))
+    has_batteries = settings.changing or "changing" not in role.keys
     for cause, is_used, dependents in (
         ("the dashboard is off", settings.dashboard, {"dashboard_host", "dashboard_port"}),
         (
@@ -60,6 +66,7 @@ def warn_of_unused(role: Role, settings: Settings, chosen: Collection[str]) -> N
         ),
         ("there is no epsilon", settings.epsilon is not None, {"delta"}),
         ("there are no sites", settings.sites is not None, {"site_budget"}),
+        ("batteries are simulated only under --changing", has_batteries, {"min_battery"}),
         ("augment is none", settings.augment != "none", {"augment_layers"}),
     ):
         if not is_used and (idle := dependents & role.keys & set(chosen)):

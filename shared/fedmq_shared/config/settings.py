@@ -4,8 +4,9 @@ The command line, settings files, the Python API and docs/settings.md are all ma
 """
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationInfo,
     field_validator,
 )
@@ -56,7 +58,7 @@ class Group(BaseModel):
     """Its heading in `--help` and in the manual."""
 
     def is_given(self, key: str) -> bool:
-        """Whether the user, a file or a preset set this, even if to its default."""
+        """Whether the user or a preset set this, even if to its default. It survives a resume."""
         return key in self.model_fields_set
 
     @field_validator("*", mode="before")
@@ -340,43 +342,27 @@ class Control(Group):
     hard_budget: bool = about(
         False, "Never pass --budget in any round: admit fewer clients, and pause transfers."
     )
-    beta_step: Weight = about(
-        0.15, "How far β moves in one round when traffic is twice its target."
-    )
     beta_rule: Literal["raise", "lower"] = about(
-        "raise", "Whether heavy traffic raises β, or lowers it as in the paper."
-    )
-    give_way: Weight = about(
-        0.5, "How strongly α and γ are lowered while traffic is too heavy; 0 leaves them alone."
+        "raise",
+        "Whether heavy traffic raises β and lowers α and γ, or only lowers β, as in the paper.",
     )
     compute_budget: Duration | None = about(
         None, "The CPU time per round to stay under on average, for all clients together."
     )
-    gamma_step: Weight = about(
-        0.2, "How far γ rises in one round when CPU time is twice --compute-budget."
-    )
-    accuracy_window: Positive = about(
-        5, "Compare accuracy with that of this many rounds ago.", le=1000
-    )
-    accuracy_drop: Share = about(
-        0.005, "Raise α when accuracy has fallen by more than this; 0.01 is one point."
-    )
     alpha_step: Weight = about(
-        0.05, "How far α rises in each round in which accuracy has fallen by --accuracy-drop."
+        0.05, "How far α rises in each round in which accuracy has fallen; 0 holds α still."
     )
     participation: Share | None = about(
         None,
         "The share of clients that should join a round. The bonus rises while fewer do. By "
-        "default 95% while the model improves, and then 42%.",
+        "default 95% while the model improves, and then 42%. With 0 there is no base bonus.",
     )
-    bonus_step: Weight = about(0.12, "How fast the bonus moves to reach --participation.")
     seldom_rate: Share = about(
         0.5, "Offer an extra bonus to a client that joins less than this share of rounds."
     )
     seldom_bonus: Weight = about(
         3.0, "The paper's λ: the extra bonus is this times the gap to --seldom-rate."
     )
-    max_weight: Weight = about(3.0, "The most that the controller adds to α, β, γ or the bonus.")
 
 
 class Behaviour(Group):
@@ -563,3 +549,15 @@ class ServerSettings(Behaviour, Control, Incentives, Privacy, Training, Rounds, 
 
 class Settings(Sites, Conditions, Identity, Watching, Spreading, Transport, Data, ServerSettings):
     """All settings of a process. `loading` makes them, and makes changed copies."""
+
+    _chosen: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def chosen(self) -> Mapping[str, Any]:
+        """What the user gave, without what follows from it or was revised later."""
+        return self._chosen
+
+    def with_chosen(self, chosen: Mapping[str, Any]) -> Self:
+        copy = self.model_copy()
+        copy._chosen = dict(chosen)
+        return copy

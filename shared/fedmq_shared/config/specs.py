@@ -1,6 +1,6 @@
 """Parsers for the settings that are written as short texts, such as `dirichlet:0.5`.
 
-Each raises `ValueError` with the fix, which `loading.checked` turns into a whole message.
+Each raises `ValueError` with the fix, which `checking.checked` turns into a whole message.
 """
 
 import os
@@ -14,6 +14,7 @@ from pydantic_core import core_schema
 
 from fedmq_shared.protocol.topics import is_name
 
+DATASET_NAMES = ("digits", "mnist", "fashion-mnist", "cifar10")
 MAX_CLIENTS = 10_000
 MAX_SLOWDOWN = 10**6
 MAX_PATH = 4095  # in bytes, as on Linux

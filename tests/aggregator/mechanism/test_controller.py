@@ -3,7 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmq_aggregator.mechanism.controller import RewardController, Signals
+from fedmq_aggregator.mechanism.controller import (
+    BETA_STEP,
+    BONUS_STEP,
+    MAX_INTEGRAL,
+    RewardController,
+    Signals,
+)
 from fedmq_shared.config.loading import resolve
 
 CALM = Signals(accuracy=0.9, demand=0, cpu_seconds=0, joined=10, asked=10, participation=0.42)
@@ -23,7 +29,7 @@ def after(*signals, settings=SETTINGS):
 
 def test_load_raises_beta_while_alpha_and_gamma_give_way():
     terms, changes = after(CALM._replace(demand=160_000))  # twice the aim
-    step = SETTINGS.beta_step
+    step = BETA_STEP
     assert terms[:3] == pytest.approx((0.5 / (1 + step / 2), 0.3 + step, 0.2 / (1 + step / 2)))
     assert [change.weight for change in changes] == ["alpha", "beta", "gamma", "seldom_bonus"]
     assert "160.0 kB is over" in changes[1].reason
@@ -45,8 +51,14 @@ def test_compute_raises_gamma():
 
 def test_the_bonus_answers_a_shortfall_but_not_against_a_budget():
     empty = CALM._replace(joined=0)
-    assert after(empty)[0].base_bonus == pytest.approx(SETTINGS.bonus_step * SETTINGS.participation)
+    assert after(empty)[0].base_bonus == pytest.approx(BONUS_STEP * SETTINGS.participation)
     assert after(empty._replace(demand=10**6))[0].base_bonus == 0
+
+
+def test_with_no_target_for_participation_there_is_no_base_bonus():
+    empty = CALM._replace(joined=0)
+    assert after(empty, empty._replace(participation=0))[0].base_bonus == 0
+    assert at_rest(resolve({"preset": "paper"})).terms.base_bonus == 0
 
 
 SIGNALS = st.builds(
@@ -63,7 +75,7 @@ SIGNALS = st.builds(
 @given(st.lists(SIGNALS, max_size=60))
 def test_weights_are_bounded_and_come_back_to_rest(storm):
     terms, _ = after(*storm)
-    assert all(0 <= weight <= 0.5 + SETTINGS.max_weight for weight in terms[:4])
+    assert all(0 <= weight <= 0.5 + MAX_INTEGRAL for weight in terms[:4])
     assert after(*storm, *[CALM] * 80)[0] == at_rest().terms
 
 

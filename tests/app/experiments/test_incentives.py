@@ -52,7 +52,7 @@ def test_being_slow_or_holding_rare_classes_is_not_punished(tmp_path, settings):
         assert statistics.fmean(e.verdict == "accepted" for e in ledger if e.client == name) > 0.8
 
 
-@pytest.mark.parametrize(("codec", "budget"), [("dense", 9000), ("dense", 70_000), ("auto", 6000)])
+@pytest.mark.parametrize(("codec", "budget"), [("dense", 9000), ("dense", 70_000), ("auto", 8000)])
 def test_a_hard_budget_holds_is_used_and_is_shared(codec, budget):
     settings = {"codec": codec, "budget": budget, "hard_budget": True, "policy": "always"}
     rounds = digits(clients=8, rounds=70, **settings).simulate().summary["rounds"]

@@ -68,7 +68,7 @@ def test_specs_are_parsed_into_their_parts_and_stored_as_they_were_written():
     assert (settings.slow.count, settings.slow.factor) == (4, 2.5)
     assert (settings.shard.index, settings.shard.count) == (1, 3)
     assert settings.model_dump(mode="json", include=set(written)) == written
-    assert Settings.model_validate_json(settings.model_dump_json()) == settings
+    assert dict(Settings.model_validate_json(settings.model_dump_json())) == dict(settings)
 
 
 def test_a_revised_copy_is_checked_and_remembers_what_the_user_gave():

@@ -20,7 +20,8 @@ def test_a_simulation_warns_of_a_broker_and_goes_on(caplog):
     [
         (roles.CLIENT, {"rounds": 30, "learning_rate": 1}, "for it: learning-rate, rounds."),
         (roles.AGGREGATOR, {"stay": True, "policy": "always"}, "for it: stay."),
-        (roles.SIMULATION, {"min_battery": 30, "daily_bytes": "1MB"}, "for it: min-battery."),
+        (roles.SIMULATION, {"min_battery": 30, "daily_bytes": "1MB"}, "--changing: min-battery."),
+        (roles.SIMULATION, {"max_temperature": 70, "changing": True}, "for it: max-temperature."),
         (roles.AGGREGATOR, {"dashboard_port": 80}, "the dashboard is off: dashboard-port."),
         (roles.SIMULATION, {"preset": "fedavg", "density_up": 0.1}, "not auto: density-up."),
     ],
@@ -28,6 +29,28 @@ def test_a_simulation_warns_of_a_broker_and_goes_on(caplog):
 def test_a_setting_that_would_do_nothing_is_named(role, given, warning, caplog):
     resolve(given, role=role)
     assert len(caplog.messages) == 1 and caplog.messages[0].endswith(warning)
+
+
+@pytest.mark.parametrize(
+    ("role", "key", "value"),
+    [(roles.FEDERATION, "stay", True), (roles.SITE, "rounds", 3), (roles.SITE, "preset", "paper")],
+)
+def test_a_setting_that_is_said_to_be_ignored_is_not_applied(role, key, value, caplog):
+    settings = resolve({key: value}, role=role)
+    assert f"no use for it: {key}." in caplog.text
+    assert dict(settings) == dict(resolve({})) and not settings.is_given(key)
+
+
+def test_simulated_batteries_obey_the_limit_and_no_warning_denies_it(caplog):
+    def skips(**limit):
+        clients, fixed = [blobs(30, seed) for seed in range(4)], {"policy": "always", "rounds": 8}
+        result = fedmq.simulate(
+            LINEAR, clients=clients, validation=blobs(30), changing=True, **fixed, **limit
+        )
+        return sum(len(row["skipped"]) for row in result.summary["rounds"])
+
+    assert skips() == 0 < skips(min_battery=99)
+    assert "Ignored" not in caplog.text
 
 
 def test_only_what_the_user_chose_earns_a_warning(tmp_path, caplog):

@@ -1,0 +1,23 @@
+"""The runs of a study keep the defaults that they began with. Its file decides all the rest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedmq_shared.config import stored
+from fedmq_shared.config.loading import revised
+from fedmq_shared.config.presets import FRUGAL
+from fedmq_shared.config.settings import Settings
+
+
+def with_defaults_of(begun: Mapping[str, Any], run: Settings) -> Settings:
+    """`run`, with the values of `begun` for the defaults that have changed since format 1."""
+    return revised(run, **{k: begun[k] for k in FRUGAL if k in begun and not run.is_given(k)})
+
+
+def with_stored_defaults(run: Settings) -> Settings:
+    """The settings under which a run goes on, if it has begun."""
+    if not (run.out and stored.holds_run(run.out)):
+        return run
+    begun = stored.read_settings(run.out / stored.FILE)
+    defaults = {key: value for key, value in begun.values.items() if key not in begun.chosen}
+    return with_defaults_of(defaults, run)
