@@ -1,21 +1,19 @@
 """The files from which a trained model can be built again, in a run's or a client's folder."""
 
 from pathlib import Path
-from typing import Any
 
 from fedmq_shared import storage
-from fedmq_shared.config.loading import write_toml
-from fedmq_shared.config.settings import PLUGIN_SETTINGS, Data, Settings, Watching
+from fedmq_shared.config import stored
+from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import replacing
 from fedmq_shared.tensors.layout import Layout, Weights
-from fedmq_shared.user_code.importing import absolute
 
 MODEL_FILE = "model.safetensors"
 GRAPH_FILE = "graph.onnx"
 SCHEMA_FILE = "schema.json"
-SETTINGS_FILE = "settings.toml"
+SETTINGS_FILE = stored.FILE
 DESCRIBING_FILES = (GRAPH_FILE, SCHEMA_FILE, SETTINGS_FILE)
 
 
@@ -53,18 +51,8 @@ def save_graph(folder: Path, graph: bytes | None) -> None:
 
 
 def save_description(folder: Path, settings: Settings, schema: Schema | None) -> None:
-    """Write the settings and the schema, leaving out secrets.
-
-    With no schema, the model and data came from Python, and the settings that name them are unused.
-    """
-    private = {"broker", "cluster", "credentials", "out", "upstream", "upstream_credentials"}
-    private |= {"dataset"} if "://" in settings.dataset else set()  # a URL may hold a password
-    unused = {*Watching.model_fields, *(() if schema else Data.model_fields)}
-    stored: dict[str, Any] = settings.model_dump(mode="json", exclude={*private, *unused})
-    for key in stored.keys() & {"model", *PLUGIN_SETTINGS}:
-        specs = stored[key]
-        stored[key] = list(map(absolute, specs)) if isinstance(specs, list) else absolute(specs)
-    write_toml(folder / SETTINGS_FILE, stored)
+    """Write the settings, and the schema unless the model and data came from Python."""
+    stored.save_settings(folder, settings, names_data=schema is not None)
     if schema:
         with replacing(folder / SCHEMA_FILE) as stream:
             stream.write(schema.pack())
@@ -72,8 +60,8 @@ def save_description(folder: Path, settings: Settings, schema: Schema | None) ->
 
 def is_legacy(folder: Path | None) -> bool:
     """Whether `folder` holds a run that began under the first rules for reading tables."""
-    stored = load_schema(folder)
-    return stored is not None and stored.is_legacy
+    schema = load_schema(folder)
+    return schema is not None and schema.is_legacy
 
 
 def load_schema(folder: Path | None) -> Schema | None:

@@ -13,6 +13,7 @@ from fedmq.local.federation import Federation
 from fedmq.reporting import audit
 from fedmq_aggregator.storage import migrations
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.config.roles import SIMULATION
 
 JOB = {"dataset": "fans.csv", "label": "state", "group": "fan", "model": "mlp"}
 FINISHED = JOB | {"holdout": 0.2, "bad": ["zero:1"], "server_momentum": 0.5, "out": "finished"}
@@ -37,7 +38,9 @@ def test_a_finished_run_goes_on_with_its_ledger_standings_and_dqns(stored):
     old, rows = entries(folder), fedmq.load(folder).summary["rounds"]
     policy = folder / "clients/client-a/policy.safetensors"
     choices = safetensors.numpy.load_file(policy)["choices"]
-    with Federation.named(resolve(FINISHED | {"rounds": 12})).simulation() as simulation:
+    with Federation.named(
+        resolve(FINISHED | {"rounds": 12}, role=SIMULATION)
+    ).simulation() as simulation:
         cheat = [entry for entry in old if entry.client == "client-c"][-1]
         screen = simulation.server.run.pipeline.screen
         assert screen.standing("client-c").reputation == cheat.reputation < 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fedmq_shared.cli.options import PATH, given, option_for
+from fedmq_shared.cli.options import PATH, REMOVED_OPTIONS, given, option_for
 from fedmq_shared.config.loading import read_toml
 from fedmq_shared.config.settings import TUNABLE
 from fedmq_shared.errors import InputError
@@ -58,10 +58,10 @@ def ledger(
         (audit.write_changes if changes else audit.write_tables)(report, sys.stdout)
 
 
-@click.command(params=[option_for(key, None) for key in TUNABLE])
+@click.command(params=[*(option_for(key, None) for key in TUNABLE), *REMOVED_OPTIONS])
 @_RUN
 def tune(run: Path, **values: Any) -> None:
-    """Change thresholds and steps of a run, from its next round on. `none` lifts a budget.
+    """Change the budgets and targets of a run, from its next round on. `none` lifts a budget.
 
     \b
     Example: fedmq tune runs/lab --budget 100kB

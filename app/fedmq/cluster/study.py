@@ -11,9 +11,10 @@ from tqdm import tqdm
 from fedmq.cluster.connection import connect
 from fedmq.cluster.inputs import NAMING_FILES, Files, Inputs, read_folder, write_folder
 from fedmq.cluster.runner import Outcome, Runner
-from fedmq_shared.config.loading import checked, read_toml, revised
+from fedmq_shared.config.loading import revised
 from fedmq_shared.config.roles import SIMULATION
 from fedmq_shared.config.settings import Settings, Watching
+from fedmq_shared.config.stored import read_settings
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import SETTINGS_FILE, load_schema, save_description
 from fedmq_shared.storage import check_run_folder, sole_use_of
@@ -89,6 +90,6 @@ def _keep(run: Settings, outcome: Outcome) -> None:
 
 
 def _restore_settings(folder: Path, run: Settings) -> None:
-    own = {key: value for key, value in run if key in NAMING_FILES or key not in _SENT}
-    stored = checked(Settings, read_toml(folder / SETTINGS_FILE))
-    save_description(folder, revised(stored, **own), load_schema(folder))
+    ran = read_settings(folder / SETTINGS_FILE).values
+    settled = {key: ran[key] for key in ran.keys() & _SENT - set(NAMING_FILES)}
+    save_description(folder, revised(run, **settled), load_schema(folder))

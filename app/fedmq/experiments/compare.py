@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import Field
 
 from fedmq.experiments.input_record import InputRecord
+from fedmq.experiments.old_defaults import with_defaults_of, with_stored_defaults
 from fedmq.experiments.variants import Variants, check_outputs, keys_set_by
 from fedmq.reporting import charts
 from fedmq.reporting.progress import quietly
@@ -22,9 +23,10 @@ from fedmq.reporting.tabulate import markdown, mean_and_std, save_csv
 from fedmq.runtime.results.result import read_summary
 from fedmq_aggregator.records import simulated_run_id
 from fedmq_aggregator.storage import database
-from fedmq_shared.config.loading import as_begun, checked, read_toml, resolve, revised
+from fedmq_shared.config.loading import checked, read_toml, resolve
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
+from fedmq_shared.config.stored import upgraded
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 
@@ -126,7 +128,7 @@ def _simulated(
 
     log.info("Running %s.", settings.out)
     with quietly():
-        (build or Federation.named)(settings).simulate()
+        (build or Federation.named)(with_stored_defaults(settings)).simulate()
     return settings
 
 
@@ -134,7 +136,7 @@ def _served(settings: Settings) -> Settings:
     from fedmq.runtime.serving import serve
 
     log.info("Running %s.", settings.out)
-    serve(settings)
+    serve(with_stored_defaults(settings))
     return settings
 
 
@@ -205,12 +207,15 @@ def _check_same_settings(stamp: Path, settings: Settings) -> None:
     fix = "Remove that folder, or choose another --out."
     try:
         # Parsed as settings, so that a setting that a later release adds makes no difference.
-        stored = Settings.model_validate_json(stamp.read_bytes())
-    except (OSError, ValueError):
+        written = dict(json.loads(stamp.read_bytes()))
+        values, notice = upgraded(written, stamp)
+        stored = Settings.model_validate(values)
+    except (OSError, ValueError, TypeError):
         raise InputError(f"{stamp} is damaged, or from a later release. {fix}") from None
-    if not stored.is_given("low_rank"):  # by the first release, under its own defaults
-        settings = as_begun(settings, stored.model_dump(exclude={"low_rank", "keep_best"}))
-        stored = revised(stored, low_rank=settings.low_rank, keep_best=settings.keep_best)
+    if notice:
+        log.warning("%s", notice)
+    if "low_rank" not in written:  # format 1, which had other defaults
+        settings = with_defaults_of(values, settings)
     old, new = _fingerprint(stored), _fingerprint(settings)
     changed = [key for key in new if new[key] != old[key]]
     if changed == ["count_cap"] and stored.preset and not stored.is_given("aggregate"):

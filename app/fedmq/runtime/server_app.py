@@ -17,7 +17,7 @@ from fedmq.runtime.preflight import check_fit, check_settings
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.results.result_files import ResultFiles
 from fedmq.runtime.server_spec import ServerSpec
-from fedmq.runtime.tuning import TuningWatcher, retuned
+from fedmq.runtime.tuning import TuningWatcher, drop_overruled, retuned
 from fedmq.user_code.rules import server_callbacks, server_rules
 from fedmq_aggregator.evaluation.central import Evaluator
 from fedmq_aggregator.mechanism.pipeline import RoundPipeline
@@ -43,12 +43,11 @@ from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Node
 from fedmq_shared.compression.codecs import codec_for
-from fedmq_shared.config.loading import as_begun, read_toml
 from fedmq_shared.config.recipe import pack_recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import FedmqError, InputError
-from fedmq_shared.model_files import SETTINGS_FILE, save_description
+from fedmq_shared.model_files import save_description
 from fedmq_shared.protocol.events import Posted
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
@@ -119,6 +118,7 @@ class ServerApp:
             chunk_size=settings.chunk_size,
             max_message_size=network.layout.max_message_size,
         )
+        drop_overruled(store.folder, settings)
         tuning = TuningWatcher(store.folder, self.retune)
         self.run.on_commit += [self._after_round, lambda _: tuning.check()]
 
@@ -207,8 +207,6 @@ def open_aggregator(
         check_run_folder(folder)
         store = stack.enter_context(Store(folder, durable=settings.out is not None))
         stack.enter_context(store.database.explained())
-        if store.database.fact("run") and (folder / SETTINGS_FILE).is_file():
-            settings = as_begun(settings, read_toml(folder / SETTINGS_FILE))
         server = ServerApp(spec, settings, store, fresh_id, signer)
         save_description(folder, settings, spec.schema)
         with store.database.transaction():

@@ -234,7 +234,7 @@ def budget(context: Context) -> str:
         "defaults": {},
         "hard budget": {"hard_budget": True},
         "hard budget, dense": {"hard_budget": True, "codec": "dense"},
-        "the paper's sign (dense)": {"codec": "dense", "beta_rule": "lower", "give_way": 0},
+        "the paper's sign (dense)": {"codec": "dense", "beta_rule": "lower"},
     }
     everyone, rows = {f"client-{n}" for n in range(20)}, []
     for name, values in variants.items():
@@ -266,7 +266,7 @@ def paper(context: Context) -> str:
         "dqn": {},
         "paper": {"preset": "paper"},
         "raw-units": {"units": "raw"},
-        "no-bonus": {"bonus_step": 0, "seldom_bonus": 0},
+        "no-bonus": {"participation": 0, "seldom_bonus": 0},
         "accuracy-valuation": {"valuation": "accuracy"},
         "no-screening": {"screening": False},
     }

@@ -39,12 +39,6 @@ def source_of(key: str, spec: str, objects: Objects) -> tuple[object, str]:
     return import_named(spec, f"--{key}"), spec
 
 
-def absolute(spec: str) -> str:
-    """The same spec, made to hold from any working folder."""
-    source, _, name = spec.rpartition(":")
-    return f"{Path(source).resolve()}:{name}" if source.endswith(".py") else spec
-
-
 def _import(source: str) -> ModuleType:
     if not source.endswith(".py"):
         sys.path.append(str(Path.cwd()))

@@ -18,6 +18,7 @@ from fedmq_aggregator.storage.display_names import DisplayNames, load_display_na
 from fedmq_aggregator.storage.noise import is_noise_seeded
 from fedmq_aggregator.storage.presence import Presence, read_presence
 from fedmq_shared.config.loading import read_toml
+from fedmq_shared.config.stored import RESUME
 from fedmq_shared.errors import InputError
 from fedmq_shared.model_files import SETTINGS_FILE
 
@@ -59,6 +60,7 @@ class History:
             self._presence = presence
             with suppress(InputError):
                 self.settings = read_toml(self.folder / SETTINGS_FILE)
+                self.settings.pop(RESUME, None)
             for file in self.folder.glob(f"sites/*/{database.FILE}"):
                 self._sites.setdefault(file.parent.name, History(file.parent)).refresh()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from fedmq_shared.config.specs import DATASET_NAMES
 from fedmq_shared.data.named.cifar import Part, find_cifar
 from fedmq_shared.data.named.idx import read_idx
 from fedmq_shared.dataset import ArrayDataset
@@ -18,7 +19,7 @@ from fedmq_shared.schema import Schema
 
 log = logging.getLogger("fedmq")
 
-NAMES = ("digits", "mnist", "fashion-mnist", "cifar10")
+NAMES = DATASET_NAMES
 CLASSES = 10
 _DIGITS = tuple("0123456789")
 _CLOTHES = "T-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot"
