@@ -152,7 +152,8 @@ _MODEL_FILES = ("model.safetensors", "settings.toml", "schema.json", "graph.onnx
 _RESULT_FILES = ("summary.json", "best.safetensors", "last.safetensors")
 _RUN_FILES = re.compile(
     r"run\.sqlite.*|(model|best|last|run|policy|replica|personal|privacy)\.safetensors|(settings|tuning)\.toml"
-    r"|(schema|summary|presence|finished|upstream)\.json|(broker|client|dashboard)\.log|lock"
+    r"|(schema|summary|presence|finished|inputs|upstream)\.json|(broker|client|dashboard)\.log"
+    r"|lock"
     r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard"
     r"|uplink|device\.name|aggregator\.pub|graph\.onnx|earlier"
     r"|earlier/[0-9a-f]+/((model|personal)\.safetensors|settings\.toml|schema\.json|graph\.onnx)",
