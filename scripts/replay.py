@@ -64,8 +64,9 @@ def signals(seed: int) -> TensorDataset:
 def simulate(settings: dict[str, Any]) -> fedmq.Result:
     is_private = "epsilon" in settings  # DP-SGD cannot train BatchNorm
     task = fedmq.Task(lambda: network(nn.GroupNorm(4, 16) if is_private else nn.BatchNorm1d(16)))
-    settings = {"validation": signals(20), "test": signals(21), "rounds": 15, "seed": 0} | settings
-    return fedmq.simulate(task, clients=[signals(seed) for seed in range(6)], **settings)
+    clients = [signals(seed) for seed in range(6)]
+    data: dict[str, Any] = {"clients": clients, "validation": signals(20), "test": signals(21)}
+    return fedmq.simulate(task, rounds=15, seed=0, **data | settings)
 
 
 def forecast() -> fedmq.Result:
