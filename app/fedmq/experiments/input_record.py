@@ -82,10 +82,10 @@ def _data_files(name: str) -> tuple[Path, list[Path]]:
     return path, [file for file in files if file == path or not file.name.startswith(".")]
 
 
-def _code_files(spec: str) -> tuple[Path, list[Path]]:
+def _code_files(name: str) -> tuple[Path, list[Path]]:
     """The files that a factory can import beside it, or else those of its installed package."""
-    root, files = source_files(spec)
-    source = spec.rpartition(":")[0]
+    root, files = source_files(name)
+    source = name.rpartition(":")[0]
     package = source.partition(".")[0]
     if files or source.endswith(".py") or not package.isidentifier():
         return root, files
