@@ -79,6 +79,7 @@ def _keep(run: Settings, outcome: Outcome) -> None:
     draft = run.out.with_name(f"{run.out.name}.part")
     shutil.rmtree(draft, ignore_errors=True)
     try:
+        draft.mkdir(0o700, parents=True)
         write_folder(draft, outcome.folder, durable=True)
         _restore_settings(draft, run)
         shutil.rmtree(run.out, ignore_errors=True)

@@ -76,7 +76,7 @@ def _specs(run: Settings) -> Iterator[str]:
         yield from [value] if isinstance(value, str) else value
 
 
-def _data_files(name: str) -> tuple[Path, list[Path]]:
+def _data_files(name: str, /) -> tuple[Path, list[Path]]:
     path = Path(name).expanduser()
     files = files_under(path, set()) if path.is_dir() else [path]
     return path, [file for file in files if file == path or not file.name.startswith(".")]

@@ -104,6 +104,7 @@ def test_a_study_survives_a_killed_worker_and_comes_back_as_if_run_here(cluster,
         }
         for name in ("settings.toml", "finished.json", "schema.json"):
             assert (remote / name).read_text() == (local / name).read_text()
+        assert remote.stat().st_mode & 0o077 == 0
         assert audit.verify(remote) == audit.verify(local)
     run = user / "there/fans/seed-3"
     longer = resolve({"out": run, "rounds": 5}, run / "settings.toml")
