@@ -151,7 +151,7 @@ _RUN_MARKERS = (_DATABASE, *_CLIENT_MARKERS)
 _MODEL_FILES = ("model.safetensors", "settings.toml", "schema.json", "graph.onnx")
 _RESULT_FILES = ("summary.json", "best.safetensors", "last.safetensors")
 _RUN_FILES = re.compile(
-    r"run\.sqlite.*|(model|best|last|run|policy|replica|personal|privacy)\.safetensors|(settings|tuning)\.toml"
+    r"run\.sqlite.*|(model|best|last|run|policy|replica|frozen|personal|privacy)\.safetensors|(settings|tuning)\.toml"
     r"|(schema|summary|presence|finished|inputs|upstream)\.json|(broker|client|dashboard)\.log"
     r"|lock"
     r"|(receipts|readings-.*)\.jsonl|checkpoints/\d+-.*|checkpoints|clients|sites|readings|tensorboard"

@@ -37,4 +37,4 @@ class StepPreview:
             raise ValueError(f"it takes a factor for each of the {len(self.updates)} updates")
         weights = [u.weight * factor for u, factor in zip(self.updates, factors, strict=True)]
         vector = self.optimizer.preview(self.start.vector, weighted_sum(self.updates, weights))
-        return Weights(vector, self.start.buffers)
+        return Weights(vector, self.start.buffers, self.start.frozen)

@@ -149,7 +149,7 @@ class _Exporter:
     def _feed(self) -> Tensors:
         layout, (inputs, labels) = self._network.layout, self._batch()
         vector = self._weights.vector + _NUDGE * self._normal(layout.size)
-        tensors = layout.tensors_of(Weights(vector, self._weights.buffers))
+        tensors = layout.tensors_of(Weights(vector, self._weights.buffers, self._weights.frozen))
         batch = {"inputs": inputs.numpy(force=True), "labels": labels.numpy(force=True)}
         return batch | {f"tensor/{name}": values for name, values in tensors.items()}
 

@@ -156,7 +156,7 @@ class RoundPipeline:
         if self.evaluator is None:
             return None
         master = self.model.master
-        start = Weights(master.vector, master.buffers | mean_buffers(updates))
+        start = Weights(master.vector, master.buffers | mean_buffers(updates), master.frozen)
         return StepPreview(self.evaluator, self.model.optimizer, start, updates)
 
     def _loss_after(self, updates: Sequence[ClientUpdate]) -> float:

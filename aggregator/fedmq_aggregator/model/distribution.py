@@ -9,7 +9,7 @@ from fedmq_shared.compression.entropy import MAX_CATCH_UP, pack_patch
 from fedmq_shared.compression.patch import Patch, merged
 from fedmq_shared.compression.snapshot import pack_snapshot
 from fedmq_shared.protocol.messages import PATCH
-from fedmq_shared.tensors.layout import Layout, Weights
+from fedmq_shared.tensors.layout import Layout, Weights, digest_of_frozen
 from fedmq_shared.tensors.packing import pack_tensors
 
 _Start = int | Literal["snapshot", "dense"]
@@ -42,6 +42,7 @@ class Distributor:
         self._patches: deque[Patch] = deque()
         self._numbers = 0  # in all of them
         self._cache: dict[_Start, Download] = {}
+        self.forget_frozen()
 
     def add(self, version: int, patch: Patch | None, changed_buffers: Iterable[str]) -> None:
         """Record the step that has just taken the public weights to `version`."""
@@ -61,6 +62,18 @@ class Distributor:
         self._patches.clear()
         self._numbers = 0
         self._cache.clear()
+
+    def forget_frozen(self) -> None:
+        """Note that the frozen tensors have been replaced."""
+        self.frozen_digest = digest_of_frozen(self._public.frozen)
+        self._frozen = b""
+
+    def frozen_for(self, held: bytes) -> bytes:
+        """The frozen tensors, unless the hash that a client has `held` is theirs."""
+        if held == self.frozen_digest:
+            return b""
+        self._frozen = self._frozen or pack_tensors(self._public.frozen)
+        return self._frozen
 
     def download(self, have: int | None, capabilities: Collection[str]) -> Download:
         """The cheapest download that a client which holds version `have` can read."""

@@ -46,10 +46,10 @@ class GlobalModel:
     ) -> None:
         self.layout = layout
         self.codec = codec
-        self.master = Weights(initial.vector.copy(), dict(initial.buffers))
-        self.reported = Weights(initial.vector.copy(), dict(initial.buffers))
+        self.master = Weights(initial.vector.copy(), dict(initial.buffers), dict(initial.frozen))
+        self.reported = self.master.copy()
         public = self.master if codec.lossless else on_grid(initial, layout)
-        self.public = Weights(public.vector, self.master.buffers)
+        self.public = Weights(public.vector, self.master.buffers, self.master.frozen)
         self.optimizer = ServerOptimizer(layout.size, momentum)
         self.distributor = Distributor(layout, self.public, patched=not codec.lossless)
         self.history = history
@@ -92,10 +92,9 @@ class GlobalModel:
             arrays["trends"] = self.history.trends
         for name, values in self.master.buffers.items():
             arrays[f"master/{name}"] = values
-            if self.layout.slots[name].part == "buffer":
-                arrays[f"reported/{name}"] = self.reported.buffers[name]
+            arrays[f"reported/{name}"] = self.reported.buffers[name]
             arrays[f"changed_at/{name}"] = np.array([self.distributor.changed_at[name]])
-        return arrays
+        return arrays | {f"master/{name}": values for name, values in self.master.frozen.items()}
 
     def restore(self, version: int, arrays: Tensors) -> None:
         """Load a checkpoint."""
@@ -109,11 +108,15 @@ class GlobalModel:
             self.master.buffers[name] = values = arrays[f"master/{name}"]
             self.reported.buffers[name] = arrays.get(f"reported/{name}", values)
             self.distributor.changed_at[name] = int(arrays[f"changed_at/{name}"][0])
+        self._freeze({name: arrays[f"master/{name}"] for name in self.master.frozen})
         self.set_version(version)
 
     def _move(self, update: Array, buffers: Tensors, momentum: float, decay: float) -> None:
         self.version += 1
         self.optimizer.step(self.master.vector, update, momentum)
+        # At a site, a step also brings the frozen tensors of the run above.
+        self._freeze({name: buffers[name] for name in buffers.keys() & self.master.frozen})
+        buffers = {name: buffers[name] for name in buffers.keys() & self.master.buffers}
         self.master.buffers.update(buffers)
         # While the model is young it moves too fast for an average to help.
         decay = min(decay, (self.version - 1) / (self.version + 9))
@@ -126,6 +129,11 @@ class GlobalModel:
             if values.dtype.kind == "f" and np.isfinite(self.reported.buffers[name]).all():
                 values = np.asarray(ema(self.reported.buffers[name], values, decay))
             self.reported.buffers[name] = values
+
+    def _freeze(self, tensors: Tensors) -> None:
+        if tensors:
+            self.master.frozen.update(tensors)  # all three forms share it
+            self.distributor.forget_frozen()
 
     def _publish(self, patch: Patch | None, buffers: Tensors) -> None:
         if patch is not None:

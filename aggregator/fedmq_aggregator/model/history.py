@@ -23,6 +23,7 @@ class History:
         """Sums of all past steps, each row forgetting at its own rate."""
         self._vectors = np.zeros((STEPS_KEPT + 1, size), np.float32)  # a ring, by version
         self._buffers: dict[int, Tensors] = {}
+        self._frozen: Tensors = {}
 
     @property
     def versions(self) -> list[int]:
@@ -30,7 +31,9 @@ class History:
         return list(self._buffers)[-STEPS_KEPT:]
 
     def weights(self, version: int) -> Weights:
-        return Weights(self._vectors[version % len(self._vectors)], self._buffers[version])
+        return Weights(
+            self._vectors[version % len(self._vectors)], self._buffers[version], self._frozen
+        )
 
     def directions(self, entries: Array | slice) -> Array:
         """These entries of the current weights, of each trend and of each recent step, as rows."""
@@ -50,6 +53,7 @@ class History:
     def restart(self, version: int, weights: Weights) -> None:
         """Forget every version but this one."""
         self._buffers.clear()
+        self._frozen = weights.frozen
         self._keep(version, weights)
 
     def _keep(self, version: int, weights: Weights) -> None:

@@ -34,7 +34,9 @@ class MomentumSearch:
         def loss(index: int) -> float:
             stepped = model.optimizer.preview(model.master.vector, update, MOMENTA[index])
             trial = Weights(
-                ema(model.reported.vector, stepped, share), model.master.buffers | buffers
+                ema(model.reported.vector, stepped, share),
+                model.master.buffers | buffers,
+                model.master.frozen,
             )
             return -self._evaluator.score(trial).quality
 

@@ -119,6 +119,12 @@ class Aggregator:
         self._actions.clear()
         return actions
 
+    def count_other_bytes(self) -> None:
+        """Store what has moved since the last round closed, once the run has ended."""
+        since, sent, received = self._last_close
+        self._last_close = Traffic(since, self.meter.sent, self.meter.received)
+        self.run.store.add_other_bytes(self.meter.sent - sent, self.meter.received - received)
+
     # Events.
 
     def _take_at_once(self, event: Event, now: float) -> None:

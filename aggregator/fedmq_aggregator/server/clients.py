@@ -111,6 +111,7 @@ class ClientHandler:
             rounds=settings.rounds,
             holdout=run.holdout,
             privacy=settings.privacy_budget,
+            frozen=run.model.distributor.frozen_digest,
         )
         self.actions.append(Send(client, welcome))
         if round_:
@@ -223,7 +224,7 @@ class ClientHandler:
 
     def _on_skip(self, client: str, skip: Skip, round_: OpenRound) -> None:
         if skip.evaluates and round_.plan.evaluates and client not in round_.choices:
-            self._send_model(client, Join(skip.round, skip.have), b"")
+            self._send_model(client, Join(skip.round, skip.have, frozen=skip.frozen), b"")
         round_.add_choice(client, skip)
 
     def _on_join(self, client: str, session: Session, join: Join, round_: OpenRound) -> None:
@@ -322,6 +323,7 @@ class ClientHandler:
             download.vector,
             download.buffers,
             statistics,
+            run.model.distributor.frozen_for(join.frozen),
         )
         if model != self._last_model:  # the same object lets the transport share one copy
             self._last_model = model
@@ -334,7 +336,8 @@ class ClientHandler:
     def _bytes_to_join(self, client: str, join: Join, round_: OpenRound) -> int:
         model, last_upload = self.run.model, self.run.state.clients[client].upload_bytes
         upload = last_upload or model.codec.estimated_size(model.layout, round_.plan.density_up)
-        return self._download(client, join).size + upload
+        frozen = model.distributor.frozen_for(join.frozen)
+        return self._download(client, join).size + len(frozen) + upload
 
     def _decline(self, client: str, join: Join) -> None:
         self.sessions.by_client[client].release()

@@ -25,7 +25,8 @@ class Handover:
         self._run = run
         self._owed: set[str] = set(run.store.database.fact("owed") or ())
         self._away = set() if run.finished else self._owed.copy()  # until they say Hello
-        self._final: Final | None = None
+        self._finals: dict[bool, Final] = {}  # with the frozen tensors, and without
+        self._frozen_held: dict[str, bytes] = {}
         self._deadline = math.inf  # until the handover begins
         self._last_left_at = -math.inf
 
@@ -59,7 +60,8 @@ class Handover:
             case Bye() if client in self._owed:
                 self._away.add(client)
                 self._last_left_at = now
-            case Collect(run) if run == self._run.id:
+            case Collect(run, frozen) if run == self._run.id:
+                self._frozen_held[client] = frozen
                 if client not in self._owed:
                     self._owe(self._owed | {client})
                 self._away.discard(client)
@@ -76,8 +78,14 @@ class Handover:
             database.set_fact("owed", sorted(clients))
 
     def _send_model(self, client: str) -> Action:
-        if self._final is None:
-            tensors_of = self._run.model.layout.tensors_of
-            models = filter(None, [self._final_weights(), self._origin])
-            self._final = Final(*(pack_tensors(tensors_of(each)) for each in models))
-        return Send(client, self._final)
+        model = self._run.model
+        frozen = model.distributor.frozen_for(self._frozen_held.get(client, b""))
+        if bool(frozen) not in self._finals:
+            weights, origin = self._packed(self._final_weights()), self._packed(self._origin)
+            self._finals[bool(frozen)] = Final(weights, origin, frozen)
+        return Send(client, self._finals[bool(frozen)])
+
+    def _packed(self, weights: Weights | None) -> bytes:
+        if weights is None:
+            return b""
+        return pack_tensors(self._run.model.layout.split(weights.vector) | weights.buffers)

@@ -15,7 +15,7 @@ from fedmq_aggregator.state import ServerState
 from fedmq_shared.handoffs import Fetched, Pooled
 from fedmq_shared.protocol.binary import split_header
 from fedmq_shared.protocol.messages import Announcement, RewardTerms
-from fedmq_shared.tensors.layout import Layout, Weights
+from fedmq_shared.tensors.layout import Weights
 from fedmq_shared.tensors.packing import Array
 
 REWARD = "site"
@@ -53,13 +53,12 @@ class Accounts:
             spent = math.inf if entry.epsilon is None else entry.epsilon
             self._epsilon = max(spent, self._epsilon or 0.0)
 
-    def pool(self, fetched: Fetched, model: Weights, layout: Layout) -> Pooled:
+    def pool(self, fetched: Fetched, model: Weights) -> Pooled:
         """Make one update of all that is unsent."""
         buffers = {
             name: values
             for name, values in model.buffers.items()
-            if layout.slots[name].part == "buffer"
-            and not np.array_equal(values, fetched.weights.buffers[name])
+            if not np.array_equal(values, fetched.weights.buffers[name])
         }
         change = Weights(model.vector - self.base, buffers)
         self.in_flight = Pooled(

@@ -140,7 +140,7 @@ class Downlink:
         if not accounts.has_unsent:
             self._post_up(Posted(Idle()))
             return False
-        update = accounts.pool(fetched, run.model.master, run.model.layout)
+        update = accounts.pool(fetched, run.model.master)
         run.amend()
         change = Weights(update.change.vector.copy(), update.change.buffers)
         score = as_one_device(run.evaluation.results, fetched.announcement.round)
@@ -153,13 +153,10 @@ class Downlink:
 
     def _rebase(self, weights: Weights) -> None:
         """Move the site's model to `weights`, plus whatever its devices have added unsent."""
-        run, accounts, slots = self._run, self._accounts, self._run.model.layout.slots
-        buffers = {
-            name: values
-            for name, values in weights.buffers.items()
-            if (values != run.model.master.buffers[name]).any()
-            and not (accounts.has_unsent and slots[name].part == "buffer")
-        }
+        run, accounts, own = self._run, self._accounts, self._run.model.master
+        above = weights.frozen if accounts.has_unsent else weights.frozen | weights.buffers
+        held = own.frozen | own.buffers
+        buffers = {name: values for name, values in above.items() if (values != held[name]).any()}
         change, accounts.base = weights.vector - accounts.base, weights.vector
         run.amend(step=run.model.advance(change, buffers, run.plan().density_down))
 

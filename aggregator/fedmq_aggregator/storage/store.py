@@ -12,6 +12,7 @@ from fedmq_aggregator.state import ServerState
 from fedmq_aggregator.storage.checkpoints import Checkpoints
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.ledger import Row, receipt_of
+from fedmq_aggregator.storage.summary import OTHER_BYTES
 from fedmq_aggregator.storage.verification import first_fault
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import Receipt, RewardTerms
@@ -123,6 +124,12 @@ class Store:
         """The client and the receipt of each ledger entry that has these values."""
         rows = self.database.ledger_rows(**entry)
         return [(row["client"], receipt_of(row)) for row in rows if row["verdict"] != "settled"]
+
+    def add_other_bytes(self, sent: int, received: int) -> None:
+        """Count traffic that is part of no round: before the first, or after the last."""
+        down, up = self.database.fact(OTHER_BYTES) or (0, 0)
+        with self.database.transaction():
+            self.database.set_fact(OTHER_BYTES, [down + sent, up + received])
 
     def next_epoch(self) -> int:
         with self.database.transaction():

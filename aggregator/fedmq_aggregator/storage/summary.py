@@ -14,6 +14,7 @@ from fedmq_shared.protocol.messages import EvalResult
 from fedmq_shared.storage import replacing
 
 FORMAT = 1
+OTHER_BYTES = "bytes outside rounds"  # the fact that holds them, as [down, up]
 FILE = "summary.json"
 
 
@@ -66,14 +67,16 @@ def write_summary(
         }
         for name, record in sorted(state.clients.items(), key=lambda item: by_number(item[0]))
     ]
+    other_down, other_up = database.fact(OTHER_BYTES) or (0, 0)
     head = {
         "format": FORMAT,
         **scores,
         "model_round": kept_round or state.round,
         **(more or {}),
         "model_bytes": model_bytes,
-        "bytes_up": state.bytes_up,
-        "bytes_down": state.bytes_down,
+        "bytes_up": state.bytes_up + other_up,
+        "bytes_down": state.bytes_down + other_down,
+        "bytes_outside_rounds": other_up + other_down,
         "seconds": state.seconds,
         "ledger_head": state.ledger_head,
         "clients": clients,

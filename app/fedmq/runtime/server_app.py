@@ -134,6 +134,7 @@ class ServerApp:
         self.run.tuner.retune(self.settings)
 
     def write_results(self) -> Result:
+        self.aggregator.count_other_bytes()
         """Write the results of a run that has ended. One that accepted no update has failed."""
         result = self.results.finish(self.settings)
         if not self.run.model.version:
@@ -208,6 +209,7 @@ def open_aggregator(
         store = stack.enter_context(Store(folder, durable=settings.out is not None))
         stack.enter_context(store.database.explained())
         server = ServerApp(spec, settings, store, fresh_id, signer)
+        store.add_other_bytes(spec.negotiation.sent, spec.negotiation.received)
         save_description(folder, settings, spec.schema)
         with store.database.transaction():
             store.database.set_fact("versions", _versions())

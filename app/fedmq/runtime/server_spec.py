@@ -13,6 +13,7 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.records import made_up_examples
 from fedmq_shared.data.split import Split
 from fedmq_shared.dataset import Dataset
+from fedmq_shared.protocol.events import Meter
 from fedmq_shared.schema import Schema
 from fedmq_shared.torch.task import Task
 from fedmq_shared.user_code.importing import Objects
@@ -37,6 +38,8 @@ class ServerSpec:
     site: Accounts | None = None
     split_above: Recipe | None = None
     """How the run above a site splits its data, which the site tells its devices."""
+    negotiation: Meter = field(default_factory=Meter)
+    """The bytes that agreeing on the schema took."""
     shows_bar: bool = False
     logs_rounds: bool = True
 

@@ -5,6 +5,7 @@ A named data set has a fixed schema, and needs no negotiation.
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fedmq.models.registry import named_task
 from fedmq.runtime.privacy import check_public_validation
@@ -23,6 +24,7 @@ from fedmq_shared.data.paths import read_records
 from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
 from fedmq_shared.model_files import is_legacy, load_schema
+from fedmq_shared.protocol.events import Meter
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
 from fedmq_shared.user_state import signer_for
@@ -33,30 +35,31 @@ log = logging.getLogger("fedmq")
 def serve(settings: Settings) -> Result:
     """Run the aggregator on the data and model that the settings name."""
     show_key(settings)
+    meter = Meter()
     legacy = is_legacy(settings.out)
     if settings.dataset == "none" or (settings.validation and not settings.is_given("dataset")):
         records = settings.validation and read_records(settings.validation, settings, legacy=legacy)
         own = records.described(None, settings.classes) if records else None
-        schema, settings = _negotiate(own, settings)
+        schema, settings = _negotiate(own, settings, meter)
         validation = records.examples(schema) if records else None
         spec = ServerSpec(named_task(settings, schema), validation, schema=schema)
     else:
         check_public_validation(settings)
         split = Split(settings, legacy=legacy)
         if settings.dataset not in NAMES:
-            schema, settings = _negotiate(split.public_schema(), settings)
+            schema, settings = _negotiate(split.public_schema(), settings, meter)
             split.adopt(schema)
         spec = named_spec(split, settings)
-    return aggregate(spec, settings)
+    return aggregate(replace(spec, negotiation=meter), settings)
 
 
-def _negotiate(own: Schema | None, settings: Settings) -> tuple[Schema, Settings]:
+def _negotiate(own: Schema | None, settings: Settings, meter: Meter) -> tuple[Schema, Settings]:
     """The schema that the run's folder holds, or else a new one."""
     if stored := load_schema(settings.out):
         if settings.horizon not in (None, stored.horizon):
             raise InputError(f"{settings.out} began with another --horizon. Choose another --out.")
         return stored, settings
-    schema, settings = collect_schemas(own, settings)
+    schema, settings = collect_schemas(own, settings, meter)
     if not schema.is_scaled:
         raise InputError(
             "Devices with a privacy budget, or with only a few examples, do not reveal their means "
@@ -66,7 +69,7 @@ def _negotiate(own: Schema | None, settings: Settings) -> tuple[Schema, Settings
 
 
 def collect_schemas(
-    own: Schema | None, settings: Settings, split_above: Recipe | None = None
+    own: Schema | None, settings: Settings, meter: Meter, split_above: Recipe | None = None
 ) -> tuple[Schema, Settings]:
     """Merge the schemas of the devices that fit. The settings then wait for those alone."""
     log.info(
@@ -76,6 +79,8 @@ def collect_schemas(
     recipe = pack_recipe(settings, has_named_model=True, split=split_above)
     collector = SchemaCollector(own, settings.clients, settings.decision_window, recipe)
     exchange(collector, AGGREGATOR, signer_for(settings.federation, settings.credentials), settings)
+    meter.sent += collector.meter.sent
+    meter.received += collector.meter.received
     heard = {name: collector.schemas[name] for name in sorted(collector.schemas, key=by_number)}
     devices = compatible(heard, own)
     if left_out := [name for name in heard if name not in devices]:

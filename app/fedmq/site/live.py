@@ -30,7 +30,7 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import load_schema
-from fedmq_shared.protocol.events import Posted, StateMachine
+from fedmq_shared.protocol.events import Meter, Posted, StateMachine
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import check_run_folder, replacing, sole_use_of
@@ -76,7 +76,8 @@ def run_site(settings: Settings) -> Result:
     show_key(settings)
     if settings.threads:
         use_threads(settings.threads)
-    (run, recipe, schema), settings = _run_to_serve(settings, above)
+    meter = Meter()
+    (run, recipe, schema), settings = _run_to_serve(settings, above, meter)
     local = _local(settings, recipe)
     assert local.out
     if local.model == recipes.OWN_CODE:
@@ -92,6 +93,7 @@ def run_site(settings: Settings) -> Result:
         identity,
         schema=schema,
         site=accounts,
+        negotiation=meter,
         split_above=recipe.get("split", {}),
     )
     with open_live(spec, local) as server:
@@ -130,11 +132,11 @@ def _local(settings: Settings, recipe: recipes.Recipe) -> Settings:
     return for_site(settings, **recipes.unset_in(settings, recipe, _INHERITED))
 
 
-def _run_to_serve(settings: Settings, above: _Above) -> tuple[_RunAbove, Settings]:
+def _run_to_serve(settings: Settings, above: _Above, meter: Meter) -> tuple[_RunAbove, Settings]:
     """The run above, and the settings, which may now wait for fewer devices."""
     assert settings.out
     if (stored := _stored(settings)) is None:
-        return _ask_above(settings, above)
+        return _ask_above(settings, above, meter)
     with Database(settings.out, read_only=True) as database:
         if not database.state().stopped_early:
             return stored, settings
@@ -161,17 +163,17 @@ def _stored(settings: Settings) -> _RunAbove | None:
         raise InputError(f"{file} is damaged. Remove it, and the site will ask again.") from None
 
 
-def _ask_above(settings: Settings, above: _Above) -> tuple[_RunAbove, Settings]:
+def _ask_above(settings: Settings, above: _Above, meter: Meter) -> tuple[_RunAbove, Settings]:
     asking = SchemaClient(None, b"")
     above.exchange(asking)
     assert asking.recipe is not None
     if asking.run:
         return _RunAbove(asking.run, asking.recipe, asking.schema), settings
     merged, fitting = collect_schemas(
-        None, _local(settings, asking.recipe), asking.recipe.get("split", {})
+        None, _local(settings, asking.recipe), meter, asking.recipe.get("split", {})
     )
     above.exchange(SchemaClient(lambda _: merged, b""))
-    return _ask_above(revised(settings, clients=fitting.clients), above)
+    return _ask_above(revised(settings, clients=fitting.clients), above, meter)
 
 
 def _drive(

@@ -36,7 +36,9 @@ class OnnxBackend:
         self.parameters = FlatVector(start.vector.copy())
         self.anchor = FlatVector(start.vector) if request.config.proximal else None
         self._buffers = dict(start.buffers)
-        self._steady = named(model.layout.split(self.parameters.values)) | self._offset()
+        self._steady = (
+            named(model.layout.split(self.parameters.values) | start.frozen) | self._offset()
+        )
         self._shapes = {"gradient": (model.layout.size,)} | (fedfa.result_shapes() if fedfa else {})
 
     def gradient(self, rows: Array) -> FlatVector:

@@ -37,6 +37,7 @@ from fedmq_shared.protocol.messages import (
     Bye,
     Collect,
     Declined,
+    EvalResult,
     Failure,
     Final,
     Hello,
@@ -93,7 +94,7 @@ class Client:
         self._model: LocalModel | None = None
         self._hello_timeout = FIRST_TIMEOUT
         self._is_hello_unanswered = False
-        self._has_asked_for_final = False
+        self._collect: Collect | None = None  # as last sent
         # Its rounds.
         self._joined: JoinedRound | None = None
         self._last_choice: Join | Skip | None = None
@@ -175,9 +176,8 @@ class Client:
                 self.source.settle(round_, None)
                 if self._joined and self._joined.round == round_:
                     self._leave_round()
-            case Final() if self._welcome:
-                self.interrupt()
-                self._start(self.source.finish(message))
+            case Final() if self._model:
+                self._on_final(message, self._model)
 
     # Finding the run.
 
@@ -241,7 +241,7 @@ class Client:
         if last is None or last.run != welcome.run:
             self._enter_run(welcome, now)
         self.controller.follow(welcome.policy)
-        self._has_asked_for_final = False
+        self._collect = None
         self._ask_for_final_model()
         if self._joined is None:
             self._hello_timeout = FIRST_TIMEOUT
@@ -287,9 +287,20 @@ class Client:
             )
 
     def _ask_for_final_model(self) -> None:
-        if self.source.wants_final_model and not self._has_asked_for_final:
-            self._has_asked_for_final = True
-            self._send(Collect(self._run))
+        """Ask once, and again when the frozen tensors have come, so that they do not come twice."""
+        assert self._model
+        collect = Collect(self._run, self._model.replica.frozen_digest)
+        if self.source.wants_final_model and collect != self._collect:
+            self._collect = collect
+            self._send(collect)
+
+    def _on_final(self, final: Final, model: LocalModel) -> None:
+        self.interrupt()
+        try:
+            self._start(self.source.finish(*model.final_weights(final)))
+        except PeerError as error:
+            log.warning("Ignored the final model: %s.", error)
+            self._send(EvalResult(None, 0))
 
     # One round, in the order of its steps.
 
@@ -319,16 +330,16 @@ class Client:
             return Skip(news.round, "privacy")
         if not prospects.can_augment:
             news = news._replace(fedfa_advantage=None)
-        have = self._model.replica.version
+        have, frozen = self._model.replica.version, self._model.replica.frozen_digest
         expected = self._bytes_last_join or self._model.estimated_bytes(news)
         choice = self.controller.choose(
             news, have, self.meter.total, expected, prospects.privacy_left
         )
         if isinstance(choice, Join):
             is_required = self._welcome.config.augment != "none" and prospects.can_augment
-            return choice._replace(augmented=choice.augmented or is_required)
+            return choice._replace(augmented=choice.augmented or is_required, frozen=frozen)
         if news.evaluate and prospects.can_score and choice.reason == "policy":
-            return choice._replace(evaluates=True, have=have)
+            return choice._replace(evaluates=True, have=have, frozen=frozen)
         return choice
 
     def _rounds_left(self, news: Announcement) -> int:
@@ -337,7 +348,8 @@ class Client:
 
     def _ask_for_model(self, joined: JoinedRound, now: float) -> None:
         assert self._model
-        self._send(joined.join._replace(have=self._model.replica.version))
+        replica = self._model.replica
+        self._send(joined.join._replace(have=replica.version, frozen=replica.frozen_digest))
         self.wake_at = now + self._hello_timeout
 
     def _on_model(self, model: Model, size: int, now: float) -> None:
@@ -346,7 +358,7 @@ class Client:
         if model.round != joined.round:
             return
         try:
-            weights, features = self._model.replica.advance(model), unpack_tensors(model.features)
+            weights, features = self._model.advance(model), unpack_tensors(model.features)
         except PeerError as error:
             log.warning("Fetching the model afresh: %s.", error)
             if model.form == "catch-up":
@@ -367,10 +379,11 @@ class Client:
         assert self._model
         self._last_choice = skip._replace(evaluates=False, have=None)
         try:
-            weights = self._model.replica.advance(model)
+            weights = self._model.advance(model)
         except PeerError as error:
             log.warning("Could not score the model: %s.", error)
             return
+        self._ask_for_final_model()
         self._state.move(Trigger.GOT_MODEL)
         self._start(Work(lambda: self.source.score(weights, model.round), 0, Job.SCORE))
 

@@ -14,7 +14,7 @@ from fedmq_client.session.source import Assignment, LocalUpdate, Prospects
 from fedmq_client.session.states import Job
 from fedmq_client.state_store import StateStore
 from fedmq_shared.protocol.events import Work
-from fedmq_shared.protocol.messages import DP_SGD, Announcement, EvalResult, Final, Receipt, Welcome
+from fedmq_shared.protocol.messages import DP_SGD, Announcement, EvalResult, Receipt, Welcome
 from fedmq_shared.tensors.layout import Weights
 
 
@@ -123,10 +123,10 @@ class DeviceSource:
         with self._learner.in_use:
             return self._learner.score(weights, round_)
 
-    def finish(self, final: Final) -> Work:
+    def finish(self, weights: Weights, origin: Weights | None) -> Work:
         final_model, may_report = self._final, not self.is_private
         assert final_model
-        return Work(lambda: final_model.take(final, may_report=may_report), 0, Job.FINISH)
+        return Work(lambda: final_model.take(weights, origin, may_report=may_report), 0, Job.FINISH)
 
     def take(self, posted: object) -> Work:
         raise RuntimeError("nothing posts to a device")

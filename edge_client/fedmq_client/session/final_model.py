@@ -9,10 +9,8 @@ from fedmq_client.session.learner import Learner
 from fedmq_client.session.personal import LocalLayers, trained_alone
 from fedmq_shared import anomaly
 from fedmq_shared.dataset import Unlabelled
-from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.messages import Announcement, EvalResult, Final, Welcome
+from fedmq_shared.protocol.messages import Announcement, EvalResult, Welcome
 from fedmq_shared.tensors.layout import Weights
-from fedmq_shared.tensors.packing import unpack_tensors
 
 log = logging.getLogger("fedmq.client")
 
@@ -45,13 +43,11 @@ class FinalModel:
         self._last = announcement
         self._first_rate = max(self._first_rate, announcement.learning_rate)
 
-    def take(self, final: Final, *, may_report: bool) -> EvalResult:
+    def take(self, weights: Weights, origin: Weights | None, *, may_report: bool) -> EvalResult:
         """Returns the answer for the aggregator, which is empty unless it `may_report`."""
         try:
             with self._learner.in_use:
-                result = self._finish(final)
-        except PeerError as error:
-            log.warning("Ignored the final model: %s.", error)
+                result = self._finish(weights, origin)
         except Exception as error:  # the user's model or the disk; the run must end all the same
             log.error("Could not keep or score the final model: %s", error)
         else:
@@ -62,10 +58,9 @@ class FinalModel:
                 return result
         return EvalResult(None, 0)
 
-    def _finish(self, final: Final) -> EvalResult:
+    def _finish(self, weights: Weights, origin: Weights | None) -> EvalResult:
         learner, config = self._learner, self._welcome.config
         trainer, rng = learner.trainer, np.random.default_rng(self._welcome.seed)
-        weights = trainer.layout.weights_from(unpack_tensors(final.weights))
         result, own = learner.score(weights), self._layers.applied_to(weights)
         if isinstance(data := learner.training, Unlabelled):
             scores = anomaly.anomaly_scores(trainer.outputs(weights, data), data)
@@ -75,8 +70,7 @@ class FinalModel:
             own = trained_alone(trainer, own, tuning, [self._last.learning_rate], rng)
         if self._keep:
             self._keep(own, anomaly.threshold([result.anomaly_scores]), self._welcome.run)
-        if final.origin and self._last and learner.held_out:
-            origin = trainer.layout.weights_from(unpack_tensors(final.origin))
+        if origin and self._last and learner.held_out:
             rates = np.linspace(self._first_rate, self._last.learning_rate, self._last.round)
             alone = trained_alone(trainer, origin, config, rates, rng)
             personal, by_itself = (learner.score(each).accuracy for each in (own, alone))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,10 +15,11 @@ from fedmq_shared.compression.codecs import codec_for
 from fedmq_shared.compression.entropy import pack_patch
 from fedmq_shared.compression.error_feedback import ErrorFeedback
 from fedmq_shared.compression.snapshot import on_grid
-from fedmq_shared.errors import FedmqError
-from fedmq_shared.protocol.messages import Announcement, Welcome
-from fedmq_shared.tensors.layout import Layout, Weights
-from fedmq_shared.tensors.packing import pack_tensors
+from fedmq_shared.errors import FedmqError, PeerError
+from fedmq_shared.protocol.binary import Buffer
+from fedmq_shared.protocol.messages import Announcement, Final, Model, Welcome
+from fedmq_shared.tensors.layout import Layout, Weights, digest_of_frozen
+from fedmq_shared.tensors.packing import pack_tensors, unpack_tensors
 
 FEDFA_UPLOAD_JOINS = 5  # between uploads of FedFA's running means, which move slowly
 
@@ -59,12 +61,45 @@ class LocalModel:
         self.error_feedback = ErrorFeedback(self._codec, layout)
         self._store = store
         self._fedfa_jobs = 0
-        # Version 0 can be rebuilt from the seed, for no bytes.
-        if not self._codec.lossless and (initial := initial_weights(welcome.seed)):
+        # The frozen tensors, and version 0, can often be had for no bytes.
+        is_needed = welcome.frozen or not self._codec.lossless
+        initial = initial_weights(welcome.seed) if is_needed else None
+        if welcome.frozen:
+            self._find_frozen(welcome.frozen, initial)
+        if initial and not self._codec.lossless:
             origin = on_grid(initial, layout)
             if origin.digest() == welcome.origin:
-                self.replica.hold(0, origin, welcome.origin)
+                self.replica.hold(0, Weights(origin.vector, origin.buffers), welcome.origin)
         self._restore()
+
+    def advance(self, model: Model) -> Weights:
+        """Bring the replica to the version in a download."""
+        self._take_frozen(model.frozen)
+        return self.replica.advance(model)
+
+    def final_weights(self, final: Final) -> tuple[Weights, Weights | None]:
+        """The final model, and version 0 if it came too."""
+        self._take_frozen(final.frozen)
+
+        def whole(table: Buffer) -> Weights:
+            return self._layout.weights_from(unpack_tensors(table) | self.replica.frozen)
+
+        return whole(final.weights), whole(final.origin) if final.origin else None
+
+    def _find_frozen(self, digest: bytes, initial: Weights | None) -> None:
+        """Take the frozen tensors from the device's own model, or from an earlier download."""
+        if initial and digest_of_frozen(initial.frozen) == digest:
+            self.replica.hold_frozen(initial.frozen)
+            return
+        stored = self._store.load("frozen")
+        if digest_of_frozen(stored) == digest:
+            with suppress(PeerError):  # the same values, under another model's names
+                self.replica.hold_frozen(stored)
+
+    def _take_frozen(self, table: Buffer) -> None:
+        if table:
+            self.replica.hold_frozen({name: t.copy() for name, t in unpack_tensors(table).items()})
+            self._store.save("frozen", self.replica.frozen)
 
     def estimated_bytes(self, announcement: Announcement) -> int:
         """The bytes of a first join: an update, and a snapshot unless we hold that version."""
@@ -100,7 +135,7 @@ class LocalModel:
     def _restore(self) -> None:
         saved = self._store.load("replica", once=True)
         if saved and saved["run"].tobytes() == self._run:
-            buffers = {k.removeprefix("extra/"): v for k, v in saved.items() if "/" in k}
+            buffers = {name: saved[f"extra/{name}"] for name in self._layout.names_in("buffer")}
             weights = Weights(saved["vector"], buffers)
             self.replica.hold(int(saved["version"][0]), weights, weights.digest())
             self.error_feedback.residual = saved.get("remainder")

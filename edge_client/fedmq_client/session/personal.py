@@ -69,4 +69,4 @@ def trained_alone(
 
 
 def _after(start: Weights, result: TrainResult) -> Weights:
-    return Weights(start.vector + result.delta, start.buffers | result.buffers)
+    return Weights(start.vector + result.delta, start.buffers | result.buffers, start.frozen)

@@ -14,12 +14,10 @@ from fedmq_shared.protocol.messages import (
     SITE,
     Announcement,
     EvalResult,
-    Final,
     Receipt,
     Welcome,
 )
 from fedmq_shared.tensors.layout import Layout, Weights
-from fedmq_shared.tensors.packing import unpack_tensors
 
 
 class NoDeviceTrained(FedmqError):
@@ -32,7 +30,7 @@ class SiteSource:
     `in_flight` is an update that an earlier process may have sent. The root counts it once.
     """
 
-    capabilities = (SITE, DP_SGD)
+    capabilities: tuple[str, ...] = (SITE, DP_SGD)
     spent_epsilon = None
     is_private = False  # its devices keep their own budgets
 
@@ -59,7 +57,9 @@ class SiteSource:
 
     def enter(self, welcome: Welcome, model: LocalModel) -> tuple[Announcement, int, Work] | None:
         self._model, pooled = model, self._in_flight
-        return pooled and (pooled.announcement, pooled.version, self.take(pooled))
+        if pooled is None:
+            return None
+        return pooled.announcement, pooled.version, self.take(pooled)
 
     def hear(self, announcement: Announcement) -> None:
         if announcement.phase == "finished":
@@ -70,14 +70,14 @@ class SiteSource:
         return Prospects()
 
     def train(self, assignment: Assignment, rounds_left: int) -> None:
-        weights = Weights(assignment.weights.vector.copy(), dict(assignment.weights.buffers))
+        weights = assignment.weights.copy()
         self._post_down(Posted(Fetched(assignment.announcement, assignment.version, weights)))
 
     def score(self, weights: Weights, round_: int) -> EvalResult:
         raise RuntimeError("a site's scores come with its updates")
 
-    def finish(self, final: Final) -> None:
-        self._final = self.layout.weights_from(unpack_tensors(final.weights))
+    def finish(self, weights: Weights, origin: Weights | None) -> None:
+        self._final = weights
         self._post_down(Posted(Finishing(self._final)))
 
     def take(self, posted: object) -> Work:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from fedmq_client.session.local_model import EncodedUpdate, LocalModel
 from fedmq_shared.protocol.events import Work
-from fedmq_shared.protocol.messages import Announcement, EvalResult, Final, Receipt, Welcome
+from fedmq_shared.protocol.messages import Announcement, EvalResult, Receipt, Welcome
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Tensors
 
@@ -75,8 +75,8 @@ class UpdateSource(Protocol):
 
     def score(self, weights: Weights, round_: int) -> EvalResult: ...
 
-    def finish(self, final: Final) -> Work | None:
-        """Start on the final model. With None, likewise."""
+    def finish(self, weights: Weights, origin: Weights | None) -> Work | None:
+        """Start on the final model, and on version 0 if it came. With None, likewise."""
 
     def take(self, posted: object) -> Work: ...
 

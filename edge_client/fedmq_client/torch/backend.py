@@ -79,7 +79,7 @@ class TorchBackend:
             )
         delta = self._network.flatten(self._network.trained)
         delta -= self._start
-        return delta, self._network.buffers("buffer")
+        return delta, self._network.copies("buffer")
 
     def _take_own_step(self, rows: Array) -> None:
         network = self._network

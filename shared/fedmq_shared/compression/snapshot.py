@@ -18,7 +18,7 @@ def on_grid(weights: Weights, layout: Layout) -> Weights:
     vector = np.zeros_like(weights.vector)
     for span in layout.spans.values():
         eight_bit(weights.vector[span]).add_to(vector[span])
-    return Weights(vector, dict(weights.buffers))
+    return Weights(vector, dict(weights.buffers), weights.frozen)
 
 
 def pack_snapshot(vector: Array, layout: Layout) -> bytes | None:

@@ -154,19 +154,3 @@ class StateMachine(Protocol):
     def done(self) -> bool: ...
 
     def handle(self, event: Event, now: float) -> list[Action]: ...
-
-
-class Middleware:
-    """Wraps a state machine to handle some events itself, and passes on the rest."""
-
-    def __init__(self, inner: StateMachine) -> None:
-        self.inner = inner
-        self.meter = inner.meter
-
-    @property
-    def wake_at(self) -> float:
-        return self.inner.wake_at
-
-    @property
-    def done(self) -> bool:
-        return self.inner.done

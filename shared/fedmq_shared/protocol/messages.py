@@ -124,6 +124,7 @@ class Welcome(NamedTuple):
     rounds: Count = 0  # in all, over which a device spreads its privacy budget
     holdout: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # for a client that names none of its own
     privacy: PrivacyBudget | None = None
+    frozen: Digest = b""  # the hash of the frozen tensors
 
 
 class Mismatch(NamedTuple):
@@ -142,6 +143,7 @@ class Model(NamedTuple):
     vector: Body
     buffers: Body
     features: Body
+    frozen: Body = b""  # only for a client that does not hold them
 
 
 class Declined(NamedTuple):
@@ -179,6 +181,7 @@ class Final(NamedTuple):
 
     weights: Body
     origin: Body = b""  # version 0, from which a device trains alone for comparison
+    frozen: Body = b""  # of both, for a client that does not hold them
 
 
 class Recipe(NamedTuple):
@@ -239,6 +242,7 @@ class Join(NamedTuple):
     have: Count | None  # the model version that the client holds
     values: QValues = ()
     augmented: bool = False  # it will train with FedFA
+    frozen: Digest = b""  # the hash of the frozen tensors that it holds
 
 
 class Skip(NamedTuple):
@@ -249,6 +253,7 @@ class Skip(NamedTuple):
     values: QValues = ()
     evaluates: bool = False  # it asks for the model all the same, to score it
     have: Count | None = None
+    frozen: Digest = b""
 
 
 class Update(NamedTuple):
@@ -288,6 +293,7 @@ class Collect(NamedTuple):
     """A client asks for the final model."""
 
     run: Digest  # whose final model it wants
+    frozen: Digest = b""
 
 
 class EvalResult(NamedTuple):

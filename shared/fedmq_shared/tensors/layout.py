@@ -1,8 +1,8 @@
-"""A model's state as the federation sees it: one vector that is trained, and the buffers."""
+"""A model's state as the federation sees it: one trained vector, the buffers, the frozen rest."""
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,12 +21,24 @@ class Weights:
     vector: Array
     """Every trained parameter as float32, in the order of their names."""
     buffers: Tensors
-    """Buffers and frozen parameters. They travel exactly, and only when they change."""
+    """They travel exactly, and only when they change."""
+    frozen: Tensors = field(default_factory=dict)
+    """Parameters that are not trained. All versions share them, and they travel at most once."""
 
     def digest(self) -> bytes:
-        return digest_of(
-            self.vector, *(raw_bytes(self.buffers[key]) for key in sorted(self.buffers))
-        )
+        """The hash of one version. The frozen part has its own, `digest_of_frozen`."""
+        return digest_of(self.vector, *_in_order(self.buffers))
+
+    def copy(self) -> "Weights":
+        return Weights(self.vector.copy(), dict(self.buffers), self.frozen)
+
+
+def digest_of_frozen(frozen: Tensors) -> bytes:
+    return digest_of(*_in_order(frozen)) if frozen else b""
+
+
+def _in_order(tensors: Tensors) -> list[Buffer]:
+    return [raw_bytes(tensors[name]) for name in sorted(tensors)]
 
 
 class Slot(NamedTuple):
@@ -91,6 +103,9 @@ class Layout:
                 return f"tensor {name!r} is {ours} {here}, but {theirs} {there}"
         return None
 
+    def names_in(self, part: str) -> list[str]:
+        return [slot.name for slot in self.slots.values() if slot.part == part]
+
     def tensors_in(self, layer: str) -> list[str]:
         """The names of a layer's tensors. `batchnorm` stands for every such layer."""
         ends = ".running_mean"
@@ -102,15 +117,18 @@ class Layout:
         return {name: vector[at].reshape(self.slots[name].shape) for name, at in self.spans.items()}
 
     def tensors_of(self, weights: Weights) -> Tensors:
-        return self.split(weights.vector) | weights.buffers
+        return self.split(weights.vector) | weights.buffers | weights.frozen
 
     def weights_from(self, tensors: Mapping[str, Array]) -> Weights:
         """The weights in a peer's or a file's tensors, which must be the whole model."""
         if odd := tensors.keys() ^ self.slots.keys():
             raise PeerError(f"tensor {min(odd)!r} is missing or unknown")
-        buffers = {name: tensors[name].copy() for name in tensors.keys() - self.spans.keys()}
-        self.check(buffers, "frozen", "buffer")
-        return Weights(self.join({name: tensors[name] for name in self.spans}), buffers)
+        self.check(tensors, "trained", "buffer", "frozen")
+        buffers = {name: tensors[name].copy() for name in self.names_in("buffer")}
+        frozen = {
+            name: np.require(tensors[name], requirements="WA") for name in self.names_in("frozen")
+        }
+        return Weights(self.join({name: tensors[name] for name in self.spans}), buffers, frozen)
 
     def join(self, tensors: Mapping[str, Array]) -> Array:
         """The vector made of a peer's tensors, matched by name."""

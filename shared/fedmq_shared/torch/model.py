@@ -49,11 +49,11 @@ class TorchModel:
             raise InputError("The model has nothing to train. Unfreeze at least one parameter.")
 
     def read(self) -> Weights:
-        return Weights(self.flatten(self.trained), self.buffers("frozen", "buffer"))
+        return Weights(self.flatten(self.trained), self.copies("buffer"), self.copies("frozen"))
 
-    def buffers(self, *parts: str) -> Tensors:
-        """Copies of the tensors of these parts of the layout."""
-        names = (slot.name for slot in self.layout.slots.values() if slot.part in parts)
+    def copies(self, part: str) -> Tensors:
+        """Copies of the tensors of one part of the layout."""
+        names = self.layout.names_in(part)
         return {name: to_numpy(storable(self._tensors[name])).copy() for name in names}
 
     def flatten(self, tensors: Iterable[Tensor]) -> Array:

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from fedmq_aggregator.model.global_model import GlobalModel
-from fedmq_client.session.client import CAPABILITIES
 from fedmq_client.session.replica import Replica
 from fedmq_shared.compression.codecs import CODECS, LowRank
 from fedmq_shared.errors import PeerError
-from fedmq_shared.protocol.messages import Model
+from fedmq_shared.protocol.messages import PATCH, Model
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 
 SIZE = 20_000
@@ -25,7 +24,7 @@ def model_of(codec="auto", **rates):
     )
 
 
-def fetch(replica, model, capabilities=CAPABILITIES):
+def fetch(replica, model, capabilities=[PATCH]):
     download = model.distributor.download(replica.version, capabilities)
     parts = download.form, download.vector, download.buffers, b""
     replica.advance(Model(1, model.version, model.digest, *parts))
@@ -45,7 +44,7 @@ def test_clients_that_skip_still_hold_the_same_bits(codec):
             assert replica.weights.vector.tobytes() == model.public.vector.tobytes()
 
 
-@pytest.mark.parametrize("capabilities", [CAPABILITIES, []])
+@pytest.mark.parametrize("capabilities", [[PATCH], []])
 def test_low_rank_steps_reach_every_kind_of_client_bit_for_bit(capabilities):
     layout = Layout([Slot("w", "float32", (100, 200), "trained")])
     model, replica = GlobalModel(layout, Weights(noise(0), {}), LowRank()), Replica(layout)
@@ -56,7 +55,7 @@ def test_low_rank_steps_reach_every_kind_of_client_bit_for_bit(capabilities):
         if version % 3 == 0:
             size = fetch(replica, model, capabilities).size
             assert replica.weights.vector.tobytes() == model.public.vector.tobytes()
-            assert (size < 2000) == (capabilities == CAPABILITIES)
+            assert (size < 2000) == (capabilities == [PATCH])
     assert fetch(Replica(layout), model).size < layout.dense_bytes / 2
 
 
@@ -66,7 +65,7 @@ def test_a_download_is_the_cheaper_form_and_frozen_tensors_go_once():
     steps = 0
     for version in range(10):
         model.advance(noise(version) / 50, {}, 0.02)
-        steps += model.distributor.download(version, CAPABILITIES).size
+        steps += model.distributor.download(version, [PATCH]).size
     download = fetch(replica, model)
     assert (download.form, download.buffers) == ("catch-up", b"") and download.size < steps
     for version in range(30):

@@ -36,7 +36,7 @@ class BestModel:
     def observe(self, round_: int, score: Score, weights: Weights) -> None:
         if self.record is None or (score.accuracy, score.quality) > self.record[1:]:
             self.record, self._is_saved = _Record(round_, score.accuracy, score.quality), False
-            self.weights = Weights(weights.vector.copy(), dict(weights.buffers))
+            self.weights = weights.copy()
 
     def clearly_beats(self, score: Score) -> bool:
         """Whether its loss is lower than in `score`, and its accuracy well over."""
