@@ -108,6 +108,8 @@ def test_a_reward_rule_is_in_the_ledger_and_the_runs_identity(tmp_path):
     assert {(entry.pay, entry.reward) for entry in accepted} == {(0.25, "flat")}
     assert "agrees with all" in audit.verify(tmp_path, [tmp_path / "clients/client-0"])
     with pytest.raises(fedmq.InputError, match="reward rule is standard now, but was flat"):
+        simulate(reward="standard", out=tmp_path)
+    with pytest.raises(fedmq.InputError, match="Pass it again as reward="):
         simulate(out=tmp_path)
 
 

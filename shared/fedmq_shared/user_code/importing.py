@@ -33,7 +33,7 @@ def source_of(key: str, spec: str, objects: Objects) -> tuple[object, str]:
         return objects[spec], ""
     if spec.startswith("python:"):
         raise InputError(
-            f"The {key} {spec} was an object in a Python program. Run that program again, or "
+            f"The {key} {spec} was an object in a Python program. Pass it again as {key}=, or "
             f"name it as --{key} file.py:factory."
         )
     return import_named(spec, f"--{key}"), spec

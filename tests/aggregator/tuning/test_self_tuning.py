@@ -13,6 +13,8 @@ from fedmq_aggregator.tuning.density import DensityController
 from fedmq_aggregator.tuning.progress import Progress
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.compression.codecs import CODECS
+from fedmq_shared.config.loading import resolve
+from fedmq_shared.config.roles import SIMULATION
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.protocol.messages import Telemetry
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
@@ -139,6 +141,5 @@ def test_the_owner_is_told_once_of_a_client_that_is_far_behind(caplog, mode, war
 
 def test_a_resumed_run_keeps_the_rules_that_it_began_with(tmp_path):
     tiny(out=tmp_path, preset="frugal", rounds=2).simulate()
-    with tiny(out=tmp_path, quorum=0.5).simulation() as simulation:
-        settings = simulation.server.settings
+    settings = resolve({"out": tmp_path, "quorum": 0.5}, role=SIMULATION)
     assert (settings.quorum, settings.participation, settings.low_rank) == (0.5, 0.42, False)
