@@ -23,6 +23,7 @@ QUICK_TESTS = (  # between them, they use every dependency
     "tests/broker/admin",
     "tests/edge_client/torch",
     "tests/app/cluster",
+    "tests/aggregator/graphs",
     "tests/app/models",
     "tests/app/reporting",
     "tests/app/runtime/test_results.py",

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from fedmq_shared.cli.options import PATH, REMOVED_OPTIONS, given, option_for
-from fedmq_shared.config.loading import read_toml
 from fedmq_shared.config.settings import TUNABLE
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import check_output
 

@@ -16,7 +16,7 @@ from distributed import get_worker
 
 from fedmq.cluster.inputs import MIRROR, Files, read_folder, write_folder
 from fedmq_broker.local.process import Child
-from fedmq_shared.config.loading import write_toml
+from fedmq_shared.config.toml_files import write_toml
 from fedmq_shared.errors import FedmqError
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1")

@@ -23,10 +23,12 @@ from fedmq.reporting.tabulate import markdown, mean_and_std, save_csv
 from fedmq.runtime.results.result import read_summary
 from fedmq_aggregator.records import simulated_run_id
 from fedmq_aggregator.storage import database
-from fedmq_shared.config.loading import checked, read_toml, resolve
+from fedmq_shared.config.checking import checked
+from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
 from fedmq_shared.config.stored import upgraded
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
 

@@ -7,7 +7,7 @@ from torch import nn
 from fedmq.models.deployed import Deployed, Misfit, deploy, restore
 from fedmq.models.registry import Factory, find_model, is_own_code
 from fedmq_shared import storage
-from fedmq_shared.config.loading import read_toml
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import GRAPH_FILE, MODEL_FILE, SETTINGS_FILE, load_schema
 from fedmq_shared.schema import Schema

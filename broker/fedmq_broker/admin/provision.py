@@ -21,11 +21,15 @@ from fedmq_broker.local.broker import find_mosquitto
 from fedmq_broker.local.mosquitto_config import password_hash
 from fedmq_broker.mqtt import endpoint
 from fedmq_shared.config import specs
-from fedmq_shared.config.loading import DEVICE_FILE, checked, read_toml, write_toml
+from fedmq_shared.config.checking import checked
+from fedmq_shared.config.loading import DEVICE_FILE
 from fedmq_shared.config.settings import Group
+from fedmq_shared.config.toml_files import read_toml, write_toml
 from fedmq_shared.errors import InputError
+from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, MONITOR, Topics
 from fedmq_shared.storage import sole_use_of
+from fedmq_shared.user_state import PRIVATE_KEY_FILE, PUBLIC_KEY_FILE, read_key, users_key
 
 RECORD = "testbed.toml"
 MONITOR_FOLDER, UPSTREAM_FOLDER = "monitor", "upstream"  # in the aggregator's
@@ -111,6 +115,9 @@ def provision(
         if testbed.members and not own.is_listed:
             own.adopt(_written_before_the_list(folder, testbed, signer))
 
+        signing_key, key_file = _signing_key(home_of(folder, AGGREGATOR), testbed)
+        files |= key_file
+        public_key = Signer(signing_key, testbed.federation).public_key
         testbed = testbed.without(revoke)
         for name in (AGGREGATOR, MONITOR, *add):
             if name not in testbed.names:
@@ -118,7 +125,7 @@ def provision(
                 testbed = testbed.model_copy(update={"members": (*testbed.members, login)})
                 files |= secret_files
         for name in testbed.names:
-            files |= _home_files(home_of(folder, name), name, testbed, signer)
+            files |= _home_files(home_of(folder, name), name, testbed, signer, public_key)
         broker_files = _broker_files(folder / CONFIG.parent, testbed, signer, own)
 
         # The record lists only credentials that exist, and the broker admits only what it lists.
@@ -195,6 +202,15 @@ def _authority(home: Path, testbed: Testbed) -> tuple[Identity, Files]:
         raise InputError(f"Cannot read the CA in {home}: {error}. Restore it.") from None
 
 
+def _signing_key(home: Path, testbed: Testbed) -> tuple[bytes, Files]:
+    """The aggregator's private key and, if it is new, its file."""
+    if key := read_key(home / PRIVATE_KEY_FILE):
+        return key, {}
+    # A testbed that has run without one has signed with its user's, which its devices now trust.
+    key = users_key() if testbed.members else secrets.token_bytes(KEY_BYTES)
+    return key, _placed(home, {PRIVATE_KEY_FILE: f"{key.hex()}\n"})
+
+
 def _written_before_the_list(folder: Path, testbed: Testbed, signer: Identity) -> Iterator[Path]:
     """Our files in a testbed from a release that kept no list of them."""
     homes = [home_of(folder, name) for name in testbed.names]
@@ -222,13 +238,16 @@ def _issue(home: Path, name: str, testbed: Testbed, signer: Identity) -> tuple[L
     return Login(name=name, token=device.serial, username=username), _placed(home, pems)
 
 
-def _home_files(home: Path, name: str, testbed: Testbed, signer: Identity) -> Files:
+def _home_files(
+    home: Path, name: str, testbed: Testbed, signer: Identity, public_key: bytes
+) -> Files:
     settings = {"broker": testbed.url, "federation": testbed.federation}
     files: dict[str, str | bytes] = {endpoint.AUTHORITY: signer.certificate_pem}
     if name == AGGREGATOR:
         files["fedmq-aggregator.service"] = templates.role_unit("aggregator", home)
     elif name != MONITOR:
         settings["name"] = name
+        files[PUBLIC_KEY_FILE] = f"{public_key.hex()}\n"
         for unit, small in (("fedmq-client.service", False), ("fedmq-edge.service", True)):
             files[unit] = templates.role_unit("client", name, "--stay", small=small)
     files[DEVICE_FILE] = tomli_w.dumps(settings)

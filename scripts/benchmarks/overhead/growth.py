@@ -19,7 +19,7 @@ from fedmq.cli.group import fedmq
 from fedmq.reporting.tabulate import markdown, mean_and_std
 from fedmq_broker.local.broker import free_port
 from fedmq_broker.local.process import Child
-from fedmq_shared.config.loading import write_toml
+from fedmq_shared.config.toml_files import write_toml
 
 REPEATS = range(2)
 WARM_UP = 2

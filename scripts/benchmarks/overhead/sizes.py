@@ -14,7 +14,7 @@ from fedmq.reporting.tabulate import markdown, mean_and_std
 from fedmq_aggregator.records import Change, Choice, ClosedRound, Entry
 from fedmq_aggregator.storage import ledger
 from fedmq_aggregator.storage.database import Database
-from fedmq_shared.config.loading import write_toml
+from fedmq_shared.config.toml_files import write_toml
 
 CLIENTS, ROUNDS = 1000, 2000
 REPEATS = range(3)

@@ -14,10 +14,8 @@ from fedmq_shared.config.checking import checked
 from fedmq_shared.config.presets import PRESETS, implied_by
 from fedmq_shared.config.roles import Role, warn_of_unused
 from fedmq_shared.config.settings import REPEATABLE, Settings
-from fedmq_shared.config.toml_files import plain_keys, read_toml, write_toml
+from fedmq_shared.config.toml_files import plain_keys, read_toml
 from fedmq_shared.errors import InputError
-
-__all__ = ["DEVICE_FILE", "checked", "read_toml", "resolve", "revised", "write_toml"]
 
 log = logging.getLogger("fedmq")
 

@@ -7,6 +7,7 @@ from fedmq_shared.compression.codecs import CODECS, LowRank
 from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol.messages import PATCH, Model
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
+from fedmq_shared.tensors.packing import unpack_tensors
 
 SIZE = 20_000
 LAYOUT = Layout(
@@ -20,11 +21,11 @@ def noise(seed):
 
 def model_of(codec="auto", **rates):
     return GlobalModel(
-        LAYOUT, Weights(noise(999), {"base": noise(998)[:500]}), CODECS[codec], **rates
+        LAYOUT, Weights(noise(999), {}, {"base": noise(998)[:500]}), CODECS[codec], **rates
     )
 
 
-def fetch(replica, model, capabilities=[PATCH]):
+def fetch(replica, model, capabilities=(PATCH,)):
     download = model.distributor.download(replica.version, capabilities)
     parts = download.form, download.vector, download.buffers, b""
     replica.advance(Model(1, model.version, model.digest, *parts))
@@ -71,6 +72,8 @@ def test_a_download_is_the_cheaper_form_and_frozen_tensors_go_once():
     for version in range(30):
         model.advance(noise(version), {}, 0.5)
     assert fetch(replica, model).form == "snapshot"
+    replica.hold_frozen(unpack_tensors(model.distributor.frozen_for(replica.frozen_digest)))
+    assert model.distributor.frozen_for(replica.frozen_digest) == b""
 
 
 def test_a_copy_that_has_drifted_is_caught_and_replaced():

@@ -8,6 +8,7 @@ from fedmq_broker.admin import own_files
 from fedmq_broker.admin.provision import provision, provision_site
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_shared.errors import InputError
+from fedmq_shared.user_state import read_key, signer_for
 
 HOST = {"host": ["localhost"]}
 
@@ -99,3 +100,17 @@ def test_the_same_command_finishes_one_that_was_interrupted(tmp_path, monkeypatc
     assert len(set(contents(tmp_path, "ca.crt").values())) == 1
     assert Endpoint.parse("mqtts://localhost", tmp_path / "devices/a").authority
     assert "user a\n" in (tmp_path / "broker/acl").read_text()
+
+
+def test_devices_are_given_the_key_that_their_aggregator_signs_with(tmp_path):
+    def keys():
+        trusted = read_key(tmp_path / "devices/pi/aggregator.pub")
+        return trusted, signer_for("default", tmp_path / "aggregator").public_key
+
+    provision(tmp_path, {"host": ["localhost"]}, ["pi"])
+    own, users = keys()[0], signer_for("default", None).public_key
+    provision(tmp_path, {}, ["other"])
+    assert keys() == (own, own) and own != users
+    (tmp_path / "aggregator/aggregator.key").unlink()  # as in a testbed of format 2
+    provision(tmp_path, {})
+    assert keys() == (users, users)

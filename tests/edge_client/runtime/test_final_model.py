@@ -20,7 +20,8 @@ from fedmq_client.runtime import joining
 from fedmq_client.runtime.final_model import FinalModelKeeper
 from fedmq_client.session.personal import LocalLayers
 from fedmq_client.state_store import StateStore
-from fedmq_shared.config.loading import read_toml, resolve
+from fedmq_shared.config.loading import resolve
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.model_files import load_schema
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import read_tensors

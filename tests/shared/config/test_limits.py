@@ -5,8 +5,9 @@ from typing import get_args
 
 import pytest
 
-from fedmq_shared.config.loading import read_toml, resolve
+from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 
 

@@ -6,7 +6,8 @@ import pytest
 from stored import FIXTURES
 
 from fedmq_shared.config import roles, stored
-from fedmq_shared.config.loading import read_toml, resolve, revised, write_toml
+from fedmq_shared.config.loading import resolve, revised
+from fedmq_shared.config.toml_files import read_toml, write_toml
 from fedmq_shared.errors import InputError
 
 

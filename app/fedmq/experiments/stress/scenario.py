@@ -9,8 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from fedmq.experiments.variants import Variant, Variants, keys_set_by, unique_names
 from fedmq.simulator.hosts import Hardware
 from fedmq_shared.config import specs
-from fedmq_shared.config.loading import checked, read_toml
+from fedmq_shared.config.checking import checked
 from fedmq_shared.config.settings import Duration, Group, Positive, Share
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.config.units import parse_duration, parse_rate
 from fedmq_shared.errors import InputError
 

@@ -17,8 +17,8 @@ from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.display_names import DisplayNames, load_display_names
 from fedmq_aggregator.storage.noise import is_noise_seeded
 from fedmq_aggregator.storage.presence import Presence, read_presence
-from fedmq_shared.config.loading import read_toml
 from fedmq_shared.config.stored import RESUME
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.model_files import SETTINGS_FILE
 
