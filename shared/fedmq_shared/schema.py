@@ -115,7 +115,7 @@ class Schema(BaseModel):
     """The version of the rules that chose a table's columns and ordered its rows.
 
     Rules 2 see a time in several columns, a file that runs backwards, an hour, a list, and more
-    words for no reading. A run keeps the rules that it began with.
+    words for no reading. A stored run moves to them when it resumes.
     """
 
     @model_validator(mode="after")
@@ -151,8 +151,8 @@ class Schema(BaseModel):
         return self.model_copy(update=blank | labels | {"is_scaled": False})
 
     @property
-    def is_legacy(self) -> bool:
-        """Whether this describes a table that was read by earlier rules than today's."""
+    def has_first_rules(self) -> bool:
+        """Whether this is a stored run's table, as earlier rules than today's read it."""
         return self.kind == "table" and self.table_rules < TABLE_RULES
 
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
@@ -161,13 +161,13 @@ class Schema(BaseModel):
         mean, spread = (np.reshape(part, along).astype("f4") for part in (self.mean, self.spread))
         return mean, np.where(spread > 1e-7 * np.abs(mean), spread, np.float32(1))
 
-    def places_in(self, columns: Sequence[str], *, exactly: bool = False) -> list[int | None]:
+    def places_in(self, columns: Sequence[str]) -> list[int | None]:
         """The index in `columns` of each of the schema's columns, or None if it is absent.
 
-        Unless `exactly`, serial numbers may differ where each side has only one such column.
+        Serial numbers may differ where each side has only one such column.
         """
         places = {column_key(name): place for place, name in enumerate(columns)}
-        short = {short_key(name): place for place, name in enumerate(columns) if not exactly}
+        short = {short_key(name): place for place, name in enumerate(columns)}
         counts = Counter(map(short_key, [*self.columns, *columns]))
         short = {key: place for key, place in short.items() if counts[key] == 2}
         return [places.get(column_key(name), short.get(short_key(name))) for name in self.columns]
@@ -198,7 +198,7 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
     ]
     columns = all_columns([part.columns for part in parts], categories)
     words = tuple(name for name in columns if category_of(name, categories))
-    places = [first.places_in(part.columns, exactly=part.is_legacy) for part in parts]
+    places = [first.places_in(part.columns) for part in parts]
     common = [
         at
         for at, name in enumerate(first.columns)
@@ -232,7 +232,7 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
         horizon=first.horizon,
         task=first.task,
         is_scaled=is_scaled,
-        table_rules=first.table_rules,
+        table_rules=TABLE_RULES,
     )
 
 

@@ -32,10 +32,9 @@ _Stamps = dict[Path, tuple[int, int, int]]
 class GrowingData:
     """The data at a path. A table's examples stay for a time after their rows are rotated."""
 
-    def __init__(self, path: Path, settings: Settings, *, legacy: bool = False) -> None:
+    def __init__(self, path: Path, settings: Settings) -> None:
         self._path = path.expanduser()
         self._settings = settings
-        self._legacy = legacy
         self._labels_optional = settings.task == "anomaly"
         self._readings: list[Reading] = []
         """What is left of earlier readings, oldest first, and then the whole of the latest."""
@@ -139,7 +138,6 @@ class GrowingData:
             self._path,
             files,
             settings,
-            legacy=self._legacy,
             labels_optional=self._labels_optional,
             whole_lines=whole_lines,
         )

@@ -21,11 +21,11 @@ _TABLE_KEYS = ("label", "group", "features", "decimal", "missing", "header", "wi
 _ASIDE = (".", "~$", "readme", "license")
 
 
-def read_records(path: Path, settings: Settings, *, legacy: bool = False) -> Records:
-    """The examples at `path`. With `legacy`, tables are read by the first rules."""
+def read_records(path: Path, settings: Settings) -> Records:
+    """The examples at `path`."""
     path, labels_optional = path.expanduser(), settings.task == "anomaly"
     if files := table_files(path, settings):
-        records = read_tables(path, files, settings, legacy=legacy, labels_optional=labels_optional)
+        records = read_tables(path, files, settings, labels_optional=labels_optional)
     else:
         if is_arrays(path):
             records = read_arrays(path, settings.label_kind, labels_optional=labels_optional)

@@ -86,8 +86,6 @@ class Records:
     horizon: int = 0
     task: Literal["supervised", "anomaly"] = "supervised"
     row_counts: RowCounts | None = None
-    legacy: bool = False
-    """Whether a table was read by the first rules. See `Schema.table_rules`."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -120,7 +118,7 @@ class Records:
             categories=self.categories,
             horizon=self.horizon,
             task=self.task,
-            table_rules=TABLE_RULES if self.kind == "table" and not self.legacy else 1,
+            table_rules=TABLE_RULES,
         )
 
     def lacks(self, schema: Schema) -> list[str]:

@@ -51,6 +51,8 @@ class Table:
     is_series: bool
     order: Array
     """The row numbers in order of time, as far as that is known."""
+    stamps: list[Cells]
+    """The columns of times."""
     has_label: Array
     """A row without one has a stand-in in `labels`. It may be an input, but not a target."""
     keys: Array | None
@@ -63,20 +65,18 @@ def read_table(
     features: Sequence[str],
     *,
     labelled: bool,
-    legacy: bool,
     labels_optional: bool = False,
     growing: bool = False,
     whole_lines: bool = False,
 ) -> Table:
-    """Reads the named `features`, or else all measurements; with `legacy`, by the first rules."""
-    missing = Missing(settings.missing, legacy=legacy)
+    """Reads the named `features`, or else all measurements."""
+    missing = Missing(settings.missing)
     grid = wide_grid(
         path,
         settings,
         features,
         missing,
         labelled=labelled,
-        legacy=legacy,
         growing=growing,
         whole_lines=whole_lines,
     )
@@ -95,7 +95,7 @@ def read_table(
             f"{label!r} is the label, so it cannot be a feature. Take it out of --features, "
             "or forecast it with --horizon."
         )
-    sorter = Sorter(grid, numbers, has_header=settings.header, legacy=legacy)
+    sorter = Sorter(grid, numbers, has_header=settings.header)
     taken = (label, group, *(each.column for each in chosen))
     left_out = {
         name: reason
@@ -106,7 +106,7 @@ def read_table(
     if not chosen:
         names = [name for name in grid.cells if name not in (*taken, *left_out)]
         chosen = [_Feature(name, name) for name in names]
-        if not legacy and (message := long_form.mixed_measurements(grid, [*taken, *names])):
+        if message := long_form.mixed_measurements(grid, [*taken, *names]):
             if not names:
                 raise InputError(message)
             log.warning("%s", message)
@@ -120,7 +120,7 @@ def read_table(
         stand_ins = np.where(has_label, np.arange(len(has_label)), has_label.argmax())
         grid = replace(grid, cells=grid.cells | {label: grid.cells[label].take(stand_ins)})
         numbers = Numbers(grid, settings.decimal, missing)
-    if label and not (legacy or settings.label_kind) and has_units(grid.cells[label]):
+    if label and not settings.label_kind and has_units(grid.cells[label]):
         problem = "is a number with text beside it. Remove the text, or add --label-kind class."
         raise grid.fault(label, has_label, problem)
     labels = read_labels(grid, label, numbers, settings.label_kind) if label else None
@@ -131,6 +131,7 @@ def read_table(
         with np.errstate(over="ignore"):
             measured.setdefault(label_name, as_floats(labels)[has_label].astype(np.float32))
     warn_of_sentinels(path, measured)
+    stamps = [grid.cells[name] for name, reason in left_out.items() if reason == _TIMESTAMP]
     return Table(
         values,
         tuple(each.name for each in chosen if each.is_category),
@@ -139,7 +140,8 @@ def read_table(
         grid.cells[group] if group else None,
         grid.lines,
         sorter.is_series(left_out),
-        sorter.order(left_out),
+        sorter.order(stamps),
+        stamps,
         has_label,
         keys,
     )
@@ -161,7 +163,6 @@ def wide_grid(
     missing: Missing,
     *,
     labelled: bool,
-    legacy: bool,
     growing: bool,
     whole_lines: bool,
 ) -> Grid:
@@ -169,11 +170,7 @@ def wide_grid(
     named = [*([settings.label] if labelled and settings.label else []), *features]
     likely = [*named, *(name.partition("=")[0] for name in features), *USUAL_LABELS]
     grid = read_grid(
-        path,
-        likely if settings.header else None,
-        legacy=legacy,
-        growing=growing,
-        whole_lines=whole_lines,
+        path, likely if settings.header else None, growing=growing, whole_lines=whole_lines
     )
     unknown = [name for name in grid.rejoined(named) if not grid.match(name)]
     if names := long_form.name_column(grid, unknown):
@@ -246,13 +243,12 @@ def _cell_key(column: str, cell: str) -> int:
 class Sorter:
     """Tells the columns that are not measurements, and the order in time that they give."""
 
-    def __init__(self, grid: Grid, numbers: Numbers, *, has_header: bool, legacy: bool) -> None:
+    def __init__(self, grid: Grid, numbers: Numbers, *, has_header: bool) -> None:
         self._cells = grid.cells
         self._length = len(grid.lines)
         self._numbers = numbers
         self._has_header = has_header
-        self._legacy = legacy
-        self._parts = {} if legacy else times.time_parts(grid.cells, numbers)
+        self._parts = times.time_parts(grid.cells, numbers)
 
     def reason_to_leave_out(self, name: str) -> str | None:
         numbers = self._numbers
@@ -267,14 +263,12 @@ class Sorter:
         values = numbers.roughly(name)
         if _COUNTER_NAME.fullmatch(column_key(name)):
             return _ROW_NUMBER
-        if _counts_up(values) and (self._legacy or not times.is_cyclic(name, values)):
+        if _counts_up(values) and not times.is_cyclic(name, values):
             return _ROW_NUMBER
         if times.is_clock(name, values):
             return _TIMESTAMP
         if is_identifier(name) or (name == "column 1" and self._has_header):
             return IDENTIFIER
-        if self._legacy:
-            return None
         if _counts_up(values[::-1]) and not times.is_cyclic(name, values[::-1]):
             return _ROW_NUMBER
         if _SERIES_NAME.fullmatch(column_key(name)) and _numbers_series(values):
@@ -285,15 +279,14 @@ class Sorter:
         """Whether the rows follow one another in time, so that neighbours are alike."""
         if self._parts or {_TIMESTAMP, _ROW_NUMBER} & set(left_out.values()):
             return True
-        numeric = filter(self._numbers.is_numeric, [] if self._legacy else self._cells)
+        numeric = filter(self._numbers.is_numeric, self._cells)
         columns = ((name, self._numbers.roughly(name)) for name in numeric)
         return any(_counts_up(values) and times.is_cyclic(name, values) for name, values in columns)
 
-    def order(self, left_out: Mapping[str, str]) -> Array:
+    def order(self, stamps: Sequence[Cells]) -> Array:
         """The row numbers by ISO time or by a time in parts, and else by the file's direction."""
-        stamps = [self._cells[name] for name, reason in left_out.items() if reason == _TIMESTAMP]
         rows = np.arange(self._length)
-        if not self._legacy and times.is_newest_first(stamps):
+        if times.is_newest_first(stamps):
             rows = -rows
         keys = [self._numbers.roughly(name) for name in self._parts.values()]
         return np.lexsort([rows, *reversed(times.iso_ranks(stamps) + keys)])

@@ -95,12 +95,11 @@ def read_grid(
     path: Path,
     likely_names: Sequence[str] | None,
     *,
-    legacy: bool = False,
     growing: bool = False,
     whole_lines: bool = False,
 ) -> Grid:
     """Reads a table whose header may hold one of `likely_names`. With None, it has no header."""
-    source = read_rows(path, legacy=legacy, whole_lines=whole_lines)
+    source = read_rows(path, whole_lines=whole_lines)
     rows = (row for row in source.rows if "".join(row[1]).strip(SPACE))
     head = list(islice(rows, _HEAD_ROWS))
     if not head:

@@ -16,18 +16,19 @@ from fedmq_shared.tensors.packing import Array
 log = logging.getLogger("fedmq")
 
 _ANYWHERE = ["", "na", "n/a", "#n/a", "nan", "null"]
-_AMONG_NUMBERS = ["-", "--", "?", "\u2013", "\u2014"]
-_ADDED_IN_RULES_2 = ["unavailable", "unknown", "undefined", "missing", "nil", "---", "\\n"]
+_AMONG_NUMBERS = [
+    *("-", "--", "---", "?", "\u2013", "\u2014", "\\n"),
+    *("unavailable", "unknown", "undefined", "missing", "nil"),
+]
 _MIN_DISTINCT = 10  # with fewer, a column is more likely codes or steps than measurements
 
 
 class Missing:
     """The usual words for no reading, with the words and numbers of --missing."""
 
-    def __init__(self, given: Sequence[str], *, legacy: bool) -> None:
+    def __init__(self, given: Sequence[str]) -> None:
         texts = [text.lower().replace("−", "-") for text in given]
         anywhere = [*_ANYWHERE, *texts]
-        self._among_numbers = [*_AMONG_NUMBERS, *([] if legacy else _ADDED_IN_RULES_2)]
         self.numbers: list[float] = []
         for text in texts:
             with suppress(ValueError):
@@ -36,11 +37,11 @@ class Missing:
 
     def among_numbers(self, cells: Cells) -> Array:
         """Which cells of a column of measurements are a word for no reading."""
-        return _are_words(cells, [*self._unreadable, *self._among_numbers, "none"], prefix="'?")
+        return _are_words(cells, [*self._unreadable, *_AMONG_NUMBERS, "none"], prefix="'?")
 
     def among_names(self, cells: Cells) -> Array:
         """Which cells of a label or a category are empty. `unknown` or `-` may be a class."""
-        empty, doubtful = (_are_words(cells, w) for w in (self._unreadable, self._among_numbers))
+        empty, doubtful = (_are_words(cells, w) for w in (self._unreadable, _AMONG_NUMBERS))
         if doubtful.any() and cells.looks_like("^[-+]?[0-9]").mean() > 0.5:
             empty |= doubtful
         if self.numbers:

@@ -96,16 +96,9 @@ class _OwnersTable:
     """A table as its owner's settings show it, so that a run's names cannot pick its header."""
 
     def __init__(self, file: Path, owners: Data, asked: Sequence[str]) -> None:
-        missing = Missing(owners.missing, legacy=False)
+        missing = Missing(owners.missing)
         grid = wide_grid(
-            file,
-            owners,
-            owners.features,
-            missing,
-            labelled=True,
-            legacy=False,
-            growing=True,
-            whole_lines=True,
+            file, owners, owners.features, missing, labelled=True, growing=True, whole_lines=True
         )
         self._group = grid.match(owners.group) if owners.group else None
         unknown = [name for name in grid.rejoined(asked) if not grid.match(name)]
@@ -117,7 +110,7 @@ class _OwnersTable:
         self.named = set(map(grid.match, [*grid.rejoined(owners.features), owners.label or ""]))
         self._owners = owners
         self._numbers = Numbers(grid, owners.decimal, missing)
-        self._sorter = Sorter(grid, self._numbers, has_header=owners.header, legacy=False)
+        self._sorter = Sorter(grid, self._numbers, has_header=owners.header)
 
     def is_text(self, column: str) -> bool:
         return not (self._numbers.is_numeric(column) or self._numbers.is_empty(column))

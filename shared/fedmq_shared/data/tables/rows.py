@@ -45,8 +45,8 @@ class Rows(NamedTuple):
     """What the rows of a separated file are parsed from."""
 
 
-def read_rows(path: Path, *, legacy: bool = False, whole_lines: bool = False) -> Rows:
-    """Opens a table of any format. With `legacy`, a mark that ends each line stays in its cell.
+def read_rows(path: Path, *, whole_lines: bool = False) -> Rows:
+    """Opens a table of any format.
 
     With `whole_lines`, a last line that has no line end may be half written, and is left out.
     """
@@ -64,7 +64,7 @@ def read_rows(path: Path, *, legacy: bool = False, whole_lines: bool = False) ->
     declared = re.match(r'"?sep=(.)"?\n', text)
     separator = declared[1] if declared else _separator_of(text)
     for end in {";", ",", "|"} - {separator}:  # some loggers end each record with one
-        if not legacy and 2 * sum(line.rstrip().endswith(end) for line in head) > len(head):
+        if 2 * sum(line.rstrip().endswith(end) for line in head) > len(head):
             text = re.sub(rf"(?m)[{end}] *$", "", text)
     return Rows(_separated_rows(path, text, separator), separator, text)
 

@@ -14,8 +14,9 @@ from fedmq_shared.data.records import Coded, Records, RowCounts, check_size
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.labels import classes_or_numbers, coded
+from fedmq_shared.data.tables.times import iso_ranks
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import all_columns, category_of, class_key, column_key
+from fedmq_shared.schema import Schema, all_columns, category_of, class_key, column_key
 from fedmq_shared.tensors.packing import Array
 
 BLOCKS = 100
@@ -33,32 +34,21 @@ class Reading(NamedTuple):
 
 
 def read_tables(
-    source: Path, files: Sequence[Path], settings: Data, *, legacy: bool, labels_optional: bool
+    source: Path, files: Sequence[Path], settings: Data, *, labels_optional: bool
 ) -> Records:
     """The examples in `files`. Each of several files is a device, unless --group names a column."""
-    tables = _tables(files, settings, legacy=legacy, labels_optional=labels_optional)
-    return _examples(source, files, tables, settings, legacy=legacy, in_blocks=True)[0]
+    tables = _tables(files, settings, labels_optional=labels_optional)
+    return _examples(source, files, tables, settings, in_blocks=True)[0]
 
 
 def read_growing(
-    source: Path,
-    files: Sequence[Path],
-    settings: Data,
-    *,
-    legacy: bool,
-    labels_optional: bool,
-    whole_lines: bool,
+    source: Path, files: Sequence[Path], settings: Data, *, labels_optional: bool, whole_lines: bool
 ) -> Reading:
     """As `read_tables`, but appending a row changes no window, since a device is one block."""
     tables = _tables(
-        files,
-        settings,
-        legacy=legacy,
-        labels_optional=labels_optional,
-        growing=True,
-        whole_lines=whole_lines,
+        files, settings, labels_optional=labels_optional, growing=True, whole_lines=whole_lines
     )
-    records, ends = _examples(source, files, tables, settings, legacy=legacy, in_blocks=False)
+    records, ends = _examples(source, files, tables, settings, in_blocks=False)
     keys = np.concatenate([table.keys for table in tables if table.keys is not None])
     return Reading(records, keys[ends], keys)
 
@@ -67,7 +57,6 @@ def _tables(
     files: Sequence[Path],
     settings: Data,
     *,
-    legacy: bool,
     labels_optional: bool,
     growing: bool = False,
     whole_lines: bool = False,
@@ -77,7 +66,6 @@ def _tables(
     read = partial(
         read_table,
         labelled=True,
-        legacy=legacy,
         labels_optional=labels_optional,
         growing=growing,
         whole_lines=whole_lines,
@@ -95,13 +83,7 @@ def _tables(
 
 
 def _examples(
-    source: Path,
-    files: Sequence[Path],
-    tables: Sequence[Table],
-    settings: Data,
-    *,
-    legacy: bool,
-    in_blocks: bool,
+    source: Path, files: Sequence[Path], tables: Sequence[Table], settings: Data, *, in_blocks: bool
 ) -> tuple[Records, Array]:
     """The examples, and the row that ends each."""
     labels = [table.labels for table in tables if table.labels is not None]
@@ -119,7 +101,7 @@ def _examples(
         ]
     names = [table.groups for table in tables if table.groups is not None]
     records = replace(
-        _inputs(source, tables, settings, legacy),
+        _inputs(source, tables, settings),
         labels=classes_or_numbers(labels, settings.label_kind, is_forecast=bool(settings.horizon))
         if labels
         else None,
@@ -153,11 +135,14 @@ def _row_counts(records: Records, has_label: Array) -> RowCounts:
     return RowCounts(len(records), filled, classes)
 
 
-def read_unlabelled(file: Path, settings: Data, *, legacy: bool) -> tuple[Records, Array]:
+def read_unlabelled(file: Path, settings: Data, schema: Schema) -> tuple[Records, Array]:
     """An example for every row that ends a window, and that row's line."""
-    table = read_table(file, settings, settings.features, labelled=False, legacy=legacy)
-    records = _inputs(file, [table], settings, legacy)
-    runs = _runs(table.order, None if table.groups is None else coded(table.groups))
+    table = read_table(file, settings, settings.features, labelled=False)
+    records = _inputs(file, [table], settings)
+    order = table.order
+    if schema.has_first_rules:  # the model learned from rows that only ISO times had sorted
+        order = np.lexsort([table.lines, *iso_ranks(table.stamps)])
+    runs = _runs(order, None if table.groups is None else coded(table.groups))
     if settings.horizon:
         _fill_forward(records.values, runs)
     if not settings.window:
@@ -178,7 +163,7 @@ def _stems(source: Path, files: Sequence[Path]) -> list[str]:
     )
 
 
-def _inputs(source: Path, tables: Sequence[Table], settings: Data, legacy: bool) -> Records:
+def _inputs(source: Path, tables: Sequence[Table], settings: Data) -> Records:
     """The tables' features, one under another. A word that a table lacks is 0 there."""
     categories = tables[0].categories
     columns = all_columns([list(table.features) for table in tables], categories)
@@ -203,7 +188,6 @@ def _inputs(source: Path, tables: Sequence[Table], settings: Data, legacy: bool)
         columns,
         categories=categories,
         horizon=settings.horizon or 0,
-        legacy=legacy,
     )
 
 

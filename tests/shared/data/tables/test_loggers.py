@@ -157,12 +157,10 @@ def test_two_probes_of_one_logger_keep_their_serial_numbers(read):
         read(lines("{x},{y}", "T (SN 1),y"), features=records.columns)
 
 
-def test_devices_agree_across_serial_numbers_unless_they_are_of_the_release(read):
+def test_devices_agree_across_serial_numbers(read):
     a, b = (read(lines("{x},{x},{y}", f"T (SN {n}),x,y")) for n in (1, 2))
     schema = agreed({"a": a.described(), "b": b.described()})
     assert schema.columns == ("T (SN 1)", "x") and b.inputs(schema).shape == (48, 2)
-    released = b.described().model_copy(update={"table_rules": 1})
-    assert agreed({"a": a.described(), "b": released}).columns == ("x",)
 
 
 def test_measurements_in_rows_are_joined_by_time_and_device_with_their_label(read):
