@@ -58,12 +58,6 @@ def save_description(folder: Path, settings: Settings, schema: Schema | None) ->
             stream.write(schema.pack())
 
 
-def is_legacy(folder: Path | None) -> bool:
-    """Whether `folder` holds a run that began under the first rules for reading tables."""
-    schema = load_schema(folder)
-    return schema is not None and schema.is_legacy
-
-
 def load_schema(folder: Path | None) -> Schema | None:
     """The schema stored in `folder`, or None if there is none."""
     if folder is None or not (file := folder / SCHEMA_FILE).is_file():

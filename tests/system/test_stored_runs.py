@@ -159,8 +159,9 @@ def test_a_run_keeps_columns_that_a_new_run_would_not_take(name, tmp_path):
     (folder,) = working_copies(name)
     for rounds in (4, 5):
         resume(folder, *LOG, rounds=rounds)
-    assert predicted(folder)[3::3] == list(range(5, 482))
     output_of("simulate", *LOG, "--rounds=1", "--out=new")
+    lines = cells(output_of("predict", "new", "log.csv"))[3::3]
+    assert predicted(folder)[3::3] == lines and len(lines) == 477  # in today's order of rows
     old, new = (json.loads((run / "schema.json").read_text()) for run in (folder, tmp_path / "new"))
     assert old["columns"] == ["year", "month", "day", "x (S/N 7)", "rssi"]
     assert new["columns"] == ["hour", "x (S/N 7)"]

@@ -28,12 +28,14 @@ _FIRST_IDENTITY = {REWARD_RULE: "standard"}  # what format 1 took for granted
 class Store:
     """Opens, resumes and commits a run: its database and its checkpoints."""
 
-    def __init__(self, folder: Path, *, durable: bool = True) -> None:
+    def __init__(self, folder: Path, *, durable: bool = True, outdated: Sequence[str] = ()) -> None:
+        """A resume records the `outdated` parts of the run's identity anew, without a check."""
         self.folder = folder
         self.database = Database(folder, durable=durable)
         self.origin = b""
         """The digest of version 0 of the model, once the run is open."""
         self._durable = durable
+        self._outdated = outdated
         self._checkpoints = self._committed_checkpoints()
         self._rule_states: dict[tuple[str, str], bytes] = {}  # as committed
 
@@ -63,6 +65,8 @@ class Store:
             run = {"id": fresh_id.hex(), "identity": identity, "layout": layout, "origin": origin}
             self._checkpoints.write_checkpoint(model)
         else:
+            for key in self._outdated:
+                run["identity"].pop(key, None)
             self._check_same_run(run, identity, model.layout)
             if fault := first_fault(database):
                 raise database.damaged(f"its ledger does not verify, as {fault}")

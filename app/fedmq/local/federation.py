@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fedmq.runtime.privacy import check_accounts, check_public_validation
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.server_spec import ServerSpec, named_spec
+from fedmq.runtime.table_migration import resumed
 from fedmq.simulator.simulation import ClientSpec, Simulation, open_simulation
 from fedmq.simulator.sites import open_sites
 from fedmq.simulator.workers import Workers
@@ -22,7 +23,6 @@ from fedmq_shared.data.split import Split
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.machine import core_count
-from fedmq_shared.model_files import is_legacy
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.torch.task import Task
 
@@ -59,7 +59,10 @@ class Federation:
         if settings.dataset == "none":
             raise InputError("Only `fedmq aggregator` can do without data. Name a --dataset.")
         check_public_validation(settings)
-        split = Split(settings, legacy=is_legacy(settings.out))
+        settings, stored = resumed(settings)
+        split = Split(settings)
+        if stored and stored.columns and stored.columns == split.schema.columns:
+            split.adopt(stored)  # a migrated run was scaled by another split
         settings = revised(settings, partition=split.partition)
         names, spec = split.client_names(), named_spec(split, settings)
         dealt = {"clients": len(names), "partition": str(settings.partition)}

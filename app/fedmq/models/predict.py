@@ -51,7 +51,7 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
 
         window = schema.shape[1] if len(schema.shape) > 1 else None
         fixed = {"features": schema.columns, "window": window, "horizon": schema.horizon or None}
-        records, lines = read_unlabelled(file, resolve(reading | fixed), legacy=schema.is_legacy)
+        records, lines = read_unlabelled(file, resolve(reading | fixed), schema)
         return records, "line", lines.tolist()
     if len(schema.shape) != 3:
         raise InputError(f"This model takes arrays of shape {schema.shape}. Give it an .npz file.")

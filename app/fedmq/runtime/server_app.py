@@ -17,6 +17,7 @@ from fedmq.runtime.preflight import check_fit, check_settings
 from fedmq.runtime.results.result import Result
 from fedmq.runtime.results.result_files import ResultFiles
 from fedmq.runtime.server_spec import ServerSpec
+from fedmq.runtime.table_migration import outdated_identity
 from fedmq.runtime.tuning import TuningWatcher, drop_overruled, retuned
 from fedmq.user_code.rules import server_callbacks, server_rules
 from fedmq_aggregator.evaluation.central import Evaluator
@@ -206,7 +207,10 @@ def open_aggregator(
         folder = settings.out or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(sole_use_of(folder))
         check_run_folder(folder)
-        store = stack.enter_context(Store(folder, durable=settings.out is not None))
+        outdated = outdated_identity(folder, spec.schema)
+        store = stack.enter_context(
+            Store(folder, durable=settings.out is not None, outdated=outdated)
+        )
         stack.enter_context(store.database.explained())
         server = ServerApp(spec, settings, store, fresh_id, signer)
         store.add_other_bytes(spec.negotiation.sent, spec.negotiation.received)

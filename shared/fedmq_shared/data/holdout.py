@@ -47,7 +47,7 @@ def split_records(records: Records, settings: Settings, partition: Partition) ->
     trained = ~(tested | validated)
     if records.spans is not None:
         trained, validated, tested = _periods(records.spans, fraction, named)
-    elif records.kind == "table" and fraction and not records.legacy:
+    elif records.kind == "table" and fraction:
         _lend_rare_classes(records, trained, validated, settings.window_overlap)
     pool, test = rows[trained[rows]], np.flatnonzero(tested)
     evenly = partition.kind == "group" and records.groups is not None

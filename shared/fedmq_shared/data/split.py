@@ -23,7 +23,7 @@ from fedmq_shared.tensors.packing import Array, raw_bytes
 class Split:
     """The clients' shards, the validation data and the test data of one data set."""
 
-    def __init__(self, settings: Settings, *, legacy: bool = False) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.partition = settings.partition
         """The setting, or `group` for devices' tables when it was left unset."""
@@ -42,12 +42,12 @@ class Split:
             self._pool, self._own_test, self.schema = source.train, source.test, source.schema
             self._parts = split_shuffled(len(self._pool), source.test is not None, settings)
             return
-        self._records = read_records(Path(settings.dataset), settings, legacy=legacy)
+        self._records = read_records(Path(settings.dataset), settings)
         has_devices = self._records.kind == "table" and self._records.groups
         if has_devices and not settings.is_given("partition"):
             self.partition = Partition.parse("group")
         self._validation_records = settings.validation and read_records(
-            settings.validation, settings, legacy=legacy
+            settings.validation, settings
         )
         self._groups = self._records.groups
         is_anomaly = settings.task == "anomaly"  # then a label must not even steer the split
