@@ -24,11 +24,7 @@ from fedmq_shared.data.named import NAMES
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
-<<<<<<< ours
-from fedmq_shared.model_files import is_legacy, load_schema
 from fedmq_shared.protocol.events import Meter
-=======
->>>>>>> theirs
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
 from fedmq_shared.user_state import signer_for
@@ -39,43 +35,27 @@ log = logging.getLogger("fedmq")
 def serve(settings: Settings) -> Result:
     """Run the aggregator on the data and model that the settings name."""
     show_key(settings)
-<<<<<<< ours
     meter = Meter()
-    legacy = is_legacy(settings.out)
-=======
     settings, stored = resumed(settings)
->>>>>>> theirs
     if settings.dataset == "none" or (settings.validation and not settings.is_given("dataset")):
         records = settings.validation and read_records(settings.validation, settings)
         own = records.described(None, settings.classes) if records else None
-<<<<<<< ours
-        schema, settings = _negotiate(own, settings, meter)
-=======
-        schema, settings = _negotiate(own, stored, settings)
->>>>>>> theirs
+        schema, settings = _negotiate(own, stored, settings, meter)
         validation = records.examples(schema) if records else None
         spec = ServerSpec(named_task(settings, schema), validation, schema=schema)
     else:
         check_public_validation(settings)
         split = Split(settings)
         if settings.dataset not in NAMES:
-<<<<<<< ours
-            schema, settings = _negotiate(split.public_schema(), settings, meter)
-=======
-            schema, settings = _negotiate(split.public_schema(), stored, settings)
->>>>>>> theirs
+            schema, settings = _negotiate(split.public_schema(), stored, settings, meter)
             split.adopt(schema)
         spec = named_spec(split, settings)
     return aggregate(replace(spec, negotiation=meter), settings)
 
 
-<<<<<<< ours
-def _negotiate(own: Schema | None, settings: Settings, meter: Meter) -> tuple[Schema, Settings]:
-=======
 def _negotiate(
-    own: Schema | None, stored: Schema | None, settings: Settings
+    own: Schema | None, stored: Schema | None, settings: Settings, meter: Meter
 ) -> tuple[Schema, Settings]:
->>>>>>> theirs
     """The schema that the run's folder holds, or else a new one."""
     if stored:
         if settings.horizon not in (None, stored.horizon):
