@@ -80,7 +80,13 @@ class General(Group):
         "Start from other defaults: plain FedAvg, the incentive paper as published, or frugal, "
         "which gives up accuracy for fewer joins and shorter rounds.",
     )
-    seed: int = about(0, "Seeds the model, the split and every random choice.", ge=0, lt=2**32)
+    seed: int = about(
+        0,
+        "Seeds the model, the split and every random choice; if given, also a simulation's privacy"
+        " noise.",
+        ge=0,
+        lt=2**32,
+    )
     out: Location | None = about(None, "The folder for the run, or for a client's state.")
     device: Annotated[str, AfterValidator(specs.device)] = about(
         "cpu", "What PyTorch computes on: cpu, cuda, cuda:N or mps."
@@ -291,7 +297,9 @@ class Privacy(Group):
     title = "Privacy"
 
     epsilon: Annotated[float, Field(ge=0.1, le=1000)] | None = about(
-        None, "The privacy budget ε of each device, over all runs. It needs the privacy extra."
+        None,
+        "The privacy budget ε of each device, over all runs. A device keeps its own until it is"
+        " given none. It needs the privacy extra.",
     )
     delta: float = about(1e-5, "The δ that goes with --epsilon.", ge=1e-12, le=0.01)
 
