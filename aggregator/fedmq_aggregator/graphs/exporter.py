@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedmq_aggregator.graphs.errors import ExportError
 from fedmq_aggregator.graphs.steps import evaluation_step, training_step
-from fedmq_aggregator.graphs.tracing import Named, Step, run_with_noise, trace
+from fedmq_aggregator.graphs.tracing import Named, Step, run_with_noise, trace, with_tied_names
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.fedfa import BINS
@@ -94,7 +94,9 @@ class _Exporter:
             takes_offset=takes_offset,
             score=None if network.task.metric else rule,
             training=self._graph(partial(training_step, network, ()), offset),
-            evaluation=self._graph(partial(evaluation_step, network), {}),
+            evaluation=with_tied_names(
+                self._graph(partial(evaluation_step, network), {}), network.module
+            ),
             fedfa=with_fedfa,
             stages=shapes,
             aligns=aligns,

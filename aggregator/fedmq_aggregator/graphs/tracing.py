@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -25,6 +26,7 @@ from fedmq_aggregator.graphs.randomness import RANDOM, Draw
 from fedmq_shared.graphs.bundle import Distribution, Graph, Noise
 from fedmq_shared.graphs.memory import available_bytes
 from fedmq_shared.torch.nested import tensors_in
+from fedmq_shared.torch.state import distinct_state
 
 Named = dict[str, Tensor]
 Step = Callable[[Named], Named]
@@ -42,12 +44,24 @@ def trace(step: Step, inputs: Named) -> Graph:
     graph = Builder()
     for name, tensor in inputs.items():
         graph.add_input(name, tensor)
-    with _plain_kernels(), _Recorder(graph) as recorder, _without_mutation(), _PlainOneHot():
+    with _plain_kernels(), _Recorder(graph) as recorder, _without_mutation(), _WithoutValues():
         wrapped = {name: torch._to_functional_tensor(tensor) for name, tensor in inputs.items()}
         outputs = {name: _unwrapped(tensor) for name, tensor in step(wrapped).items()}
     unchanged = {name for name in outputs if graph.name_of(outputs[name]).startswith("tensor/")}
     outputs = {name: tensor for name, tensor in outputs.items() if name not in unchanged}
     return Graph(graph.serialise(outputs), tuple(recorder.noise))
+
+
+def with_tied_names(graph: Graph, model: nn.Module) -> Graph:
+    """Add a node for each further name of a tensor, since a weights file has only the first."""
+    proto = onnx.load_model_from_string(graph.onnx)
+    first_names = {id(tensor): name for name, tensor in distinct_state(model).items()}
+    taken = {value.name for value in proto.graph.input}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first, further = f"tensor/{first_names.get(id(tensor), name)}", f"tensor/{name}"
+        if further != first and first in taken:
+            proto.graph.node.append(onnx.helper.make_node("Identity", [first], [further]))
+    return Graph(proto.SerializeToString(), graph.noise)
 
 
 def run_with_noise(step: Step, inputs: Named, noise: Iterator[Tensor]) -> Named:
@@ -85,12 +99,17 @@ def _unwrapped(tensor: Tensor) -> Tensor:
     return torch._from_functional_tensor(tensor)
 
 
-class _PlainOneHot(TorchFunctionMode):
-    """Replaces `one_hot`, which would read the labels' values to check their range."""
+class _WithoutValues(TorchFunctionMode):
+    """Keeps a tensor's values from code that a trace cannot follow.
+
+    It refuses NumPy, and replaces `one_hot`, which would read the labels to check their range.
+    """
 
     def __torch_function__(
         self, function: Any, _: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if function in (Tensor.numpy, Tensor.__array__):
+            raise ExportError("it computes with NumPy")
         if function is torch.nn.functional.one_hot:
             return self._one_hot(*args, **kwargs or {})
         return function(*args, **kwargs or {})

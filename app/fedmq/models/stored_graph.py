@@ -6,17 +6,15 @@ each tensor as `tensor/NAME` and a batch of a fixed size as `inputs`, and gives 
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnx import helper
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fedmq_aggregator.graphs import ExportError
-from fedmq_aggregator.graphs.tracing import Named, trace
+from fedmq_aggregator.graphs.tracing import Named, trace, with_tied_names
 from fedmq_shared.graphs.bundle import Graph
 from fedmq_shared.graphs.inspection import inspect_graph
 from fedmq_shared.graphs.session import Session
@@ -34,8 +32,7 @@ def graph_of(model: nn.Module, shape: tuple[int, ...]) -> bytes:
 
     def evaluate(given: Named) -> Named:
         replaced = {name: given[TENSOR + name] for name in tensors}
-        with _WithoutNumpy():
-            outputs = torch.func.functional_call(model, replaced, (given["inputs"],))
+        outputs = torch.func.functional_call(model, replaced, (given["inputs"],))
         return {"outputs": main_output(outputs)}
 
     inputs = {TENSOR + name: tensor.detach().clone() for name, tensor in tensors.items()}
@@ -44,28 +41,7 @@ def graph_of(model: nn.Module, shape: tuple[int, ...]) -> bytes:
         graph = trace(evaluate, inputs)
     if graph.noise:
         raise ExportError("it draws random numbers when it predicts")
-    proto = onnx.load_model_from_string(graph.onnx)
-    _note_tied_weights(proto.graph, model)
-    return bytes(proto.SerializeToString())
-
-
-class _WithoutNumpy(TorchFunctionMode):
-    """Refuses to hand a tensor to NumPy, since a trace would miss what is done with it there."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.numpy, Tensor.__array__):
-            raise ExportError("it computes with NumPy")
-        return function(*args, **kwargs or {})
-
-
-def _note_tied_weights(graph: onnx.GraphProto, model: nn.Module) -> None:
-    """Add a node for each further name of a tensor, since the weights file has only the first."""
-    first_names = {id(tensor): name for name, tensor in distinct_state(model).items()}
-    taken = {value.name for value in graph.input}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first = first_names.get(id(tensor), name)
-        if name != first and TENSOR + first in taken:
-            graph.node.append(helper.make_node("Identity", [TENSOR + first], [TENSOR + name]))
+    return with_tied_names(graph, model).onnx
 
 
 class StoredGraph(nn.Module):

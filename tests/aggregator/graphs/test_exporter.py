@@ -9,6 +9,7 @@ from torch import nn
 
 from fedmq import Task
 from fedmq.models.built_in import BUILT_IN
+from fedmq.models.stored_graph import StoredGraph
 from fedmq_aggregator.graphs import ExportError, export_graphs, operators, tracing
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer
@@ -70,6 +71,7 @@ class Then(nn.Linear):
         (Task(lambda: Then(torch.lgamma)), "uses lgamma"),
         (Task(lambda: Then(lambda x: x * torch.poisson(torch.ones(3)))), "uses poisson"),
         (Task(lambda: Then(lambda x: x * random.random())), "Python's or NumPy's generator"),
+        (Task(lambda: Then(lambda x: x * int(x.detach().numpy().max() < 1e6))), "with NumPy"),
     ],
 )
 def test_a_task_that_cannot_be_exported_is_told_why(task, cause):
@@ -97,3 +99,19 @@ def test_tracing_stops_before_it_fills_the_memory(monkeypatch):
     monkeypatch.setattr(tracing, "available_bytes", lambda: 2**20)
     with pytest.raises(ExportError, match="too large to trace"):
         export_graphs(Task(lambda: nn.Linear(6, 10**4)), blobs(9), CONFIG, fedfa=False)
+
+
+def test_the_graph_that_a_small_client_keeps_has_every_name_of_a_tied_weight():
+    def tied():
+        model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+        model[1].weight = model[0].weight
+        return model
+
+    data = blobs(8)
+    ours = OnnxTrainer(export_graphs(Task(tied), data, CONFIG, fedfa=False), data, threads=1)
+    weights = TorchTrainer(Task(tied), data, "cpu").initial_weights(0)
+    tensors = ours.layout.tensors_of(weights)
+    assert (
+        StoredGraph(ours.graph_for(tensors), tensors).tensors.keys() == tied().state_dict().keys()
+    )
+    assert ours.outputs(weights, data).shape == (8, 3)
