@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedmq_client.interfaces import TrainRequest
 from fedmq_client.training.fedfa import FeatureStatistics, pooling_of
@@ -27,6 +27,7 @@ class FedFA:
 
     def __init__(
         self,
+        model: nn.Module,
         stages: list[Stage],
         statistics: FeatureStatistics,
         request: TrainRequest,
@@ -34,6 +35,7 @@ class FedFA:
         in_backward: bool = False,
     ) -> None:
         self.penalty: Tensor | None = None  # the alignment loss of the latest batch
+        self._model = model
         self._stages = stages
         self._statistics = statistics
         self._request = request
@@ -46,7 +48,7 @@ class FedFA:
         return after_stages(self._stages, self._after_stage)
 
     def _after_stage(self, index: int, features: Tensor) -> Tensor:
-        if not self._stages[index].module.training:
+        if not self._model.training:  # a task's own step may score it
             return features
         noise = self._statistics.draw_noise(index, len(features), self._request.rng)
         if noise is not None:

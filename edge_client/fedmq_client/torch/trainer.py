@@ -80,7 +80,8 @@ class TorchTrainer(LocalTrainer):
         if not fedfa:
             return TorchBackend(self._network, self._data, request, None)
         stages = self._stages_at(request.config.augment_layers)
-        hooks = FedFA(stages, fedfa, request, in_backward=self._task.step is not None)
+        has_own_step = self._task.step is not None
+        hooks = FedFA(self._network.module, stages, fedfa, request, in_backward=has_own_step)
         return TorchBackend(self._network, self._data, request, hooks)
 
     def _warn_of_unused_settings(self, config: TrainConfig) -> None:

@@ -73,7 +73,7 @@ def test_evaluation_and_state_dict_are_untouched():
         find_stages(model, lambda: model(x)),
         FeatureStatistics([16, 32], "fedfa+", {}),
     )
-    fedfa = FedFA(stages, statistics, request(None, seed=2))
+    fedfa = FedFA(model, stages, statistics, request(None, seed=2))
     keys, plain = list(model.state_dict()), model(x)
     with fedfa.attached(None):
         assert torch.equal(model(x), plain) and list(model.state_dict()) == keys
@@ -103,3 +103,14 @@ def test_33_examples_with_batchnorm_and_a_1x1_map_train_without_nan():
     learned = trainer.train(request(trainer.initial_weights(0), augment="fedfa+"))
     assert np.isfinite(learned.delta).all() and learned.delta.any()
     assert learned.buffers["1.num_batches_tracked"] == 2
+
+
+def test_a_stage_that_ends_on_a_frozen_batchnorm_is_augmented_as_in_a_graph():
+    def model():
+        frozen = nn.BatchNorm1d(4).requires_grad_(False)
+        return nn.Sequential(nn.Conv1d(2, 4, 3), frozen, nn.Conv1d(4, 3, 14), nn.Flatten())
+
+    trainer = TorchTrainer(Task(model), blobs(64, shape=(2, 16)), "cpu")
+    weights = trainer.initial_weights(0)
+    plain, augmented = (trainer.train(request(weights, augment=a)) for a in ("none", "fedfa"))
+    assert not np.array_equal(plain.delta, augmented.delta)
