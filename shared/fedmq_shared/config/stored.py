@@ -133,7 +133,7 @@ def _portable(settings: Settings) -> dict[str, Any]:
     elif settings.dataset not in (*specs.DATASET_NAMES, "none"):
         values["dataset"] = _absolute(Path(settings.dataset))
     for key in _URLS:
-        if values[key] and "@" in values[key]:
+        if values[key] and {"@", "?"} & set(values[key]):  # a password, or a token
             del values[key]
     return values
 

@@ -90,8 +90,9 @@ def test_the_broker_is_kept_for_a_resume_alone_and_never_with_a_password(start, 
     resumed = start(roles.AGGREGATOR)
     assert (resumed.broker, resumed.dashboard) == ("mqtt://localhost:1", True)
     assert resolve({}, file).broker is None
-    start(roles.AGGREGATOR, broker="mqtt://me:secret@localhost:1")
-    assert "secret" not in file.read_text() + caplog.text
+    for url in ("mqtt://me:secret@localhost:1", "wss://localhost:1/mqtt?token=secret"):
+        start(roles.AGGREGATOR, broker=url)
+        assert "secret" not in file.read_text() + caplog.text
 
 
 def test_a_site_keeps_its_own_settings_and_inherits_the_rest_again(start, tmp_path):
