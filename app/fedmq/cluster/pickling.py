@@ -13,7 +13,7 @@ import cloudpickle
 from fedmq_shared.errors import InputError
 from fedmq_shared.torch.building import build
 from fedmq_shared.torch.pickling import dumps, loads
-from fedmq_shared.torch.process import torch_seeded
+from fedmq_shared.torch.process import all_seeded
 from fedmq_shared.torch.task import Task
 
 _OURS = {"fedmq", "fedmq_aggregator", "fedmq_broker", "fedmq_client", "fedmq_shared"}
@@ -37,7 +37,7 @@ def pickled(value: object) -> bytes:
 
 def portable(task: Task) -> Task:
     """The task with a model that was built here, since its factory may read the user's files."""
-    with torch_seeded(0):
+    with all_seeded(0):
         module = build(task.model, 0)
     with suppress(InputError):  # some layers refuse to be pickled, so the factory must go
         return replace(task, model=partial(loads, pickled(module)))

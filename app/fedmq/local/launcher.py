@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -23,7 +24,9 @@ from fedmq_client.runtime.profiles import ClientProfile
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.machine import core_count
 from fedmq_shared.model_files import SETTINGS_FILE
+from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.torch.process import use_threads
+from fedmq_shared.user_state import users_key
 
 log = logging.getLogger("fedmq")
 
@@ -149,9 +152,12 @@ def open_launch(federation: Federation) -> Iterator[Launch]:
     if federation.settings.credentials:
         raise InputError("Credentials name one device. Use `fedmq aggregator` and `fedmq client`.")
     with ExitStack() as stack:
-        server = stack.enter_context(open_live(federation.spec, federation.settings))
-        if federation.settings.broker:
-            launch = Launch(server, federation.profiles, federation.settings.broker)
+        spec, settings = federation.spec, federation.settings
+        # Only its own clients reach a private broker, so that run needs no key in a home folder.
+        key = users_key() if settings.broker else secrets.token_bytes(KEY_BYTES)
+        server = stack.enter_context(open_live(spec, settings, Signer(key, settings.federation)))
+        if settings.broker:
+            launch = Launch(server, federation.profiles, settings.broker)
         else:
             own = stack.enter_context(PrivateBroker())
             launch = Launch(server, federation.profiles, str(own.endpoint), own.credentials)

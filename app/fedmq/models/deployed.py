@@ -9,7 +9,7 @@ from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.packing import Tensors
 from fedmq_shared.torch.building import build
 from fedmq_shared.torch.nested import main_output
-from fedmq_shared.torch.process import torch_seeded
+from fedmq_shared.torch.process import all_seeded
 from fedmq_shared.torch.state import distinct_state, from_stored
 
 
@@ -49,7 +49,7 @@ def deploy(model: nn.Module, schema: Schema) -> Deployed:
 
 def restore(factory: Factory, tensors: Tensors) -> nn.Module:
     """A fresh model with stored weights, in evaluation mode."""
-    with torch_seeded(0):
+    with all_seeded(0):
         model = build(factory, 0)
     own = distinct_state(model)
     if odd := own.keys() ^ tensors.keys():

@@ -79,9 +79,11 @@ class ServerApp:
         self.public_key = signer.public_key
         self.settings = settings = spec.suited(settings)
         self._spec = spec
-        network = TorchModel(
-            spec.task, settings.seed, settings.device, spec.validation or spec.test
-        )
+        # As on devices and in `predict`, or random tensors outside its state_dict would differ.
+        sample = spec.validation or spec.test
+        network = TorchModel(spec.task, 0, settings.device, sample)
+        if settings.seed:
+            network.load(TorchModel(spec.task, settings.seed, settings.device, sample).read())
         check_fit(spec, settings, network)
         self.origin = initial = network.read()
         pipeline = RoundPipeline(
@@ -245,8 +247,10 @@ def _add_displays(stack: ExitStack, server: ServerApp, spec: ServerSpec) -> None
         run.on_commit.append(lambda closed: board.on_round_end(report_of(closed)))
 
 
-def open_live(spec: ServerSpec, settings: Settings) -> AbstractContextManager[ServerApp]:
-    signer = signer_for(settings.federation, settings.credentials)
+def open_live(
+    spec: ServerSpec, settings: Settings, signer: Signer | None = None
+) -> AbstractContextManager[ServerApp]:
+    signer = signer or signer_for(settings.federation, settings.credentials)
     return open_aggregator(spec, settings, secrets.token_bytes(4), signer)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-import torch
 from torch import Tensor, nn
 
 from fedmq_shared.errors import InputError
+from fedmq_shared.torch.process import seed_all
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class _ByIdentity:
 
 
 def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
-    """A module that shares no parameter with any other. It reseeds PyTorch's CPU generator."""
+    """A module that shares no parameter with any other. It reseeds the global generators."""
     if isinstance(factory, nn.Module):
         raise InputError("Task(model=...) takes a factory: write Task(model=MyNet), not MyNet().")
     must_copy = _reuses_parameters(_ByIdentity(id(factory), factory))
-    torch.default_generator.manual_seed(seed)
+    seed_all(seed)
     return _copied(factory()) if must_copy else factory()
 
 

@@ -17,7 +17,7 @@ from fedmq_shared.torch.building import build
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.nested import describe, main_output, map_leaves
 from fedmq_shared.torch.notices import warn_once
-from fedmq_shared.torch.process import torch_seeded
+from fedmq_shared.torch.process import all_seeded
 from fedmq_shared.torch.state import as_real, distinct_state, slot_of, storable, to_numpy
 from fedmq_shared.torch.task import Task
 
@@ -33,7 +33,7 @@ class TorchModel:
         self.device = _checked_device(device)
         self._class_axis: int | None = None
         self._is_scorable = True
-        with torch_seeded(seed):
+        with all_seeded(seed):
             self.module = build(task.model, seed).to(self.device)
             self._call = _Caller(self.module)
             floats = (p.dtype for p in self.module.parameters() if p.is_floating_point())

@@ -31,13 +31,19 @@ def all_seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and PyTorch, and restore them afterwards."""
     with torch_seeded(seed):
         python_state, numpy_state = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_all(seed)
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def seed_all(seed: int) -> None:
+    """Seed the global CPU generators of Python, NumPy and PyTorch. It is not undone."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 def seed_gpus(seed: int) -> None:

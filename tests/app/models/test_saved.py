@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib import metadata
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -55,6 +56,23 @@ def test_a_run_from_python_loads_with_its_task(tmp_path):
         fedmq.load(tmp_path)
     with pytest.raises(InputError, match="Pass the task that the run was trained with"):
         fedmq.load(tmp_path, LINEAR)
+
+
+class RandomFeatures(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        self.register_buffer("first", torch.randn(6, 8), persistent=False)
+        self.second = torch.from_numpy(np.random.randn(8, 8).astype("f4"))
+
+    def forward(self, inputs):
+        return super().forward(inputs @ self.first @ self.second / 7)
+
+
+def test_random_tensors_outside_the_state_dict_are_alike_everywhere(tmp_path):
+    result = tiny(task=Task(RandomFeatures), out=tmp_path, seed=5).simulate()
+    loaded, inputs = fedmq.load(tmp_path, Task(RandomFeatures)), torch.ones(1, 6)
+    assert torch.equal(loaded.model(inputs), result.model(inputs))
+    assert result.summary["test_accuracy"] > 0.8
 
 
 def test_code_that_a_folder_names_is_not_run(run, tmp_path):
