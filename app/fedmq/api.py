@@ -81,7 +81,7 @@ def run_client(
 ) -> Module | None:
     """Take part with this device's data until the run finishes; `out` keeps the client's state.
 
-    With `final_model=True` or a `holdout`, it returns the final model, or its personal one.
+    It returns its personal model, or with `final_model=True` or a `holdout` the final one.
     """
     from fedmq.runtime.clients import take_part
     from fedmq_shared.torch.datasets import as_dataset

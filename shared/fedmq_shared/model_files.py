@@ -1,10 +1,12 @@
 """The files from which a trained model can be built again, in a run's or a client's folder."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fedmq_shared import storage
 from fedmq_shared.config import stored
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import replacing
@@ -33,6 +35,20 @@ def run_of_model(folder: Path) -> bytes | None:
     """The run that the model in a client's folder names, if it names one."""
     run = storage.read_notes(folder / MODEL_FILE).get("run")
     return bytes.fromhex(run) if run else None
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse to keep a model in a client's folder where it would write over the user's files."""
+    with suppress(InputError):
+        if stored.is_stored(read_toml(folder / SETTINGS_FILE)):  # written first, and removed last
+            return
+    is_our_model = "digest" in storage.read_notes(folder / MODEL_FILE)
+    for name in DESCRIBING_FILES if is_our_model else (*DESCRIBING_FILES, MODEL_FILE):
+        if (folder / name).exists():
+            raise InputError(
+                f"Keeping the model in {folder} would write over its {name}. Move that file, or "
+                "choose another --out."
+            )
 
 
 def remove_model(folder: Path) -> None:

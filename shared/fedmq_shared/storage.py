@@ -180,19 +180,22 @@ def check_output(path: Path, *inputs: Path) -> None:
 
 def check_run_folder(folder: Path) -> None:
     """Refuse to start a run where it would write over a client's files or the user's own."""
-    if not (folder / _DATABASE).exists():
-        if _holds_client(folder):
-            raise InputError(f"{folder} holds a client's state. Choose another --out for the run.")
-        _refuse_existing(folder, *_MODEL_FILES, *_RESULT_FILES, writer="run")
+    if (folder / _DATABASE).exists():
+        return
+    if _holds_client(folder):
+        raise InputError(f"{folder} holds a client's state. Choose another --out for the run.")
+    for name in (*_MODEL_FILES, *_RESULT_FILES):
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} holds no run to resume, and a new one would write over its {name}. "
+                "Move that file, or choose another --out."
+            )
 
 
-def check_client_folder(folder: Path, *, keeps_model: bool) -> None:
-    """Refuse to keep a client's state where it would write over a run's files or the user's own."""
-    if not _holds_client(folder):
-        if (folder / _DATABASE).exists():
-            raise InputError(f"{folder} holds a run. Choose another --out for the client.")
-        if keeps_model:
-            _refuse_existing(folder, *_MODEL_FILES, writer="client")
+def check_client_folder(folder: Path) -> None:
+    """Refuse to keep a client's state where it would write over a run's files."""
+    if (folder / _DATABASE).exists() and not _holds_client(folder):
+        raise InputError(f"{folder} holds a run. Choose another --out for the client.")
 
 
 def holds_state(folder: Path) -> bool:
@@ -202,15 +205,6 @@ def holds_state(folder: Path) -> bool:
 
 def _holds_client(folder: Path) -> bool:
     return any((folder / marker).exists() for marker in _CLIENT_MARKERS)
-
-
-def _refuse_existing(folder: Path, *names: str, writer: str) -> None:
-    for name in names:
-        if (folder / name).exists():
-            raise InputError(
-                f"{folder} holds no {writer} to resume, and a new one would write over its {name}. "
-                "Move that file, or choose another --out."
-            )
 
 
 def write_tensors(

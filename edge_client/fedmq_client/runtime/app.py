@@ -13,7 +13,7 @@ from fedmq_client.device import DeviceStatus, OwnerLimits, Sensors, warn_of_miss
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.interfaces import Policy
 from fedmq_client.runtime.equipment import Equipment
-from fedmq_client.runtime.identity import Trust, keep_name, with_name
+from fedmq_client.runtime.identity import Trust, keep_name, name_in_use
 from fedmq_client.runtime.node import node_for
 from fedmq_client.runtime.policies import owners_policy
 from fedmq_client.runtime.profiles import profile_of
@@ -25,6 +25,7 @@ from fedmq_client.state_store import StateStore
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import check_replaceable
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.storage import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
@@ -66,8 +67,14 @@ class ClientApp:
             equipment.open_accountant,
             seeds_noise=seeds_noise,
         )
-        keep = equipment.keep if settings.wants_final_model else None
-        source = DeviceSource(equipment.learner, privacy, store, training, keep)
+        source = DeviceSource(
+            equipment.learner,
+            privacy,
+            store,
+            training,
+            equipment.keep,
+            keeps_any=settings.wants_final_model,
+        )
         self.client = Client(source, controller, store, instance, store.run_id(), schema_run)
         self.node, self.will = node_for(self.client, settings, verifier, equipment.engine)
 
@@ -85,9 +92,11 @@ def open_device(
     warn_of_missing_sensors(settings.min_battery, settings.max_temperature)
     with ExitStack() as stack:
         if settings.out:
-            check_client_folder(settings.out, keeps_model=settings.wants_final_model)
+            check_client_folder(settings.out)
+            if settings.wants_final_model:
+                check_replaceable(settings.out)
             stack.enter_context(sole_use_of(settings.out))
-        settings = with_name(settings)
+        settings = stack.enter_context(name_in_use(settings))
         keep_name(settings)
         settings = _with_kept_budget(settings)
         if settings.epsilon and not can_do_dp_sgd:

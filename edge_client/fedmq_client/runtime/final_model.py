@@ -34,6 +34,7 @@ class FinalModelKeeper:
         self.weights, folder = weights, self._folder
         if folder is None:
             return
+        model_files.check_replaceable(folder)
         graph = self._make_graph(self._layout.tensors_of(weights))
         folder.mkdir(parents=True, exist_ok=True)
         set_aside(folder, run)

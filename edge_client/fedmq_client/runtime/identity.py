@@ -3,14 +3,18 @@
 Both are kept in the user's state folder and in the client's `--out`, so either one may be new.
 """
 
+import itertools
 import logging
 import re
 import secrets
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
@@ -38,6 +42,27 @@ def with_name(settings: Settings) -> Settings:
     if name is None and settings.out:
         name = _read_name(settings.out)
     return revised(settings, name=name or _machines_name(settings.out))
+
+
+@contextmanager
+def name_in_use(settings: Settings) -> Iterator[Settings]:
+    """As `with_name`, but a new device takes no default name that another here is using.
+
+    A name with a privacy account is never passed over, or its budget would be too.
+    """
+    named = with_name(settings)
+    is_new = not (settings.name or settings.shard or (settings.out and _read_name(settings.out)))
+    for number in itertools.count(1):
+        name = str(named.name) if number == 1 else f"{str(named.name)[:60]}-{number}"
+        lock = FileLock(device_folder(name) / "name.lock")
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+        if lock.is_locked or not is_new or PrivacyStore.of_device(name, None).exists:
+            break
+    try:
+        yield revised(named, name=name)
+    finally:
+        lock.release()
 
 
 def keep_name(settings: Settings) -> None:

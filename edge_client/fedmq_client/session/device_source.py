@@ -19,7 +19,10 @@ from fedmq_shared.tensors.layout import Weights
 
 
 class DeviceSource:
-    """An `UpdateSource` that trains, within its privacy budget. `keep` takes the final model."""
+    """An `UpdateSource` that trains, within its privacy budget.
+
+    `keep` takes the final model if it is a personal one, or with `keeps_any` whatever it is.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,9 @@ class DeviceSource:
         privacy: PrivacyAccount,
         store: StateStore,
         rng: np.random.Generator,
-        keep: Keep | None,
+        keep: Keep,
+        *,
+        keeps_any: bool,
     ) -> None:
         self.layout = learner.trainer.layout
         self.capabilities: tuple[str, ...] = (DP_SGD,) if privacy.is_available else ()
@@ -36,6 +41,7 @@ class DeviceSource:
         self._store = store
         self._seeds = rng
         self._keep = keep
+        self._keeps_any = keeps_any
         self._final: FinalModel | None = None
 
     @property
@@ -65,7 +71,9 @@ class DeviceSource:
         self._layers = LocalLayers(
             self.layout, welcome.config.local_layers, self._store, welcome.run
         )
-        self._final = FinalModel(self._learner, welcome, self._layers, self._keep)
+        is_personal = welcome.config.local_layers or welcome.config.fine_tune
+        keep = self._keep if self._keeps_any or is_personal else None
+        self._final = FinalModel(self._learner, welcome, self._layers, keep)
 
     def hear(self, announcement: Announcement) -> None:
         if self._final and announcement.phase == "open":

@@ -33,10 +33,10 @@ class FinalModel:
 
     @property
     def is_needed(self) -> bool:
-        """Whether the owner wants it, or the run needs it scored."""
-        learner, config = self._learner, self._welcome.config
+        """Whether the device keeps it, or the run needs it scored."""
+        learner = self._learner
         reports = learner.held_out or isinstance(learner.training, Unlabelled)
-        return bool(self._keep or reports or config.local_layers or config.fine_tune)
+        return bool(self._keep or reports)
 
     def observe(self, announcement: Announcement) -> None:
         """Note a round's learning rate, for training on alike."""

@@ -36,6 +36,24 @@ def test_the_users_own_settings_and_weights_are_kept(tmp_path, start, name):
     assert contents(tmp_path) == {tmp_path / name: b"mine"}
 
 
+@pytest.mark.parametrize("name", ["settings.toml", "model.safetensors", "graph.onnx"])
+def test_they_are_kept_in_a_folder_that_a_client_has_used_before(tmp_path, name):
+    folder = shutil.copytree(V1 / "finished/clients/client-a", tmp_path / "state")
+    (folder / name).write_text("threads = 1")
+    with pytest.raises(InputError, match=f"write over its {name}"):
+        client(folder)
+
+
+def test_a_personal_model_is_kept_unasked_but_not_over_the_users_files(tmp_path, caplog):
+    tiny(out=tmp_path, rounds=1).simulate()
+    assert not list(tmp_path.glob("clients/*/model.safetensors"))
+    first, *others = (tmp_path / "clients").iterdir()
+    (first / "settings.toml").write_text("mine")
+    tiny(out=tmp_path, rounds=2, fine_tune=1).simulate()
+    assert all((folder / "model.safetensors").exists() for folder in others)
+    assert (first / "settings.toml").read_text() == "mine" and "write over" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("start", "out", "cause"),
     [(run, "clients/client-a", "holds a client's state"), (client, ".", "holds a run")],

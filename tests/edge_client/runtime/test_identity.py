@@ -43,3 +43,12 @@ def test_an_accepted_key_outlasts_a_new_home_or_a_new_out(start):
     start("home", "state", name="pi", aggregator_key="AB" * 32)
     assert start("new", "state") == start("home", "another", name="pi") == ("pi", b"\xab" * 32)
     assert start("home", name="pi", federation="annex") == ("pi", None)
+
+
+def test_two_unnamed_devices_on_one_machine_differ_unless_that_would_lift_a_budget(start, tmp_path):
+    first, _ = start("home", "one")
+    with open_device(resolve({"broker": "mqtt://127.0.0.1", "out": tmp_path / "one"})):
+        assert start("home", "two")[0] == f"{first}-2"
+    assert start("home", "two")[0] == f"{first}-2"
+    with open_device(resolve({"broker": "mqtt://127.0.0.1", "epsilon": 1})):
+        assert start("home", "three")[0] == first
