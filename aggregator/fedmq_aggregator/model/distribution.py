@@ -96,7 +96,7 @@ class Distributor:
 
     def _catch_up(self, have: int) -> Download:
         missed = list(self._patches)[len(self._patches) - (self._version - have) :]
-        if any(patch.factors for patch in missed):
+        if not all(patch.can_merge for patch in missed):
             packed = b"".join(map(pack_patch, missed))
         elif patch := merged(missed, self._layout.size):
             packed = pack_patch(patch)

@@ -64,6 +64,11 @@ class Patch:
     def values(self) -> Array:
         return self.levels.astype(np.float32) * np.float32(2.0**self.exponent)
 
+    @property
+    def can_merge(self) -> bool:
+        """Factors would grow dense. A grid finer than the weights' is rounded as it is added."""
+        return not self.factors and self.exponent >= -_EXACT_BITS
+
     def add_to(self, vector: Array, factor: float = 1.0) -> None:
         for matrix in self.factors:
             vector[matrix.span] += matrix.values * np.float32(factor)

@@ -60,6 +60,16 @@ def test_low_rank_steps_reach_every_kind_of_client_bit_for_bit(capabilities):
     assert fetch(Replica(layout), model).size < layout.dense_bytes / 2
 
 
+def test_a_step_finer_than_the_weights_does_not_spoil_a_catch_up():
+    model, replica = model_of("int8"), Replica(LAYOUT)
+    model.master.vector[:] = model.public.vector
+    fetch(replica, model)
+    for update in (-model.public.vector, noise(0) / 2**30):
+        model.advance(np.where(np.arange(SIZE) < 500, update, 0), {}, 1.0)
+    assert fetch(replica, model).form == "catch-up"
+    assert replica.weights.vector.tobytes() == model.public.vector.tobytes()
+
+
 def test_a_download_is_the_cheaper_form_and_frozen_tensors_go_once():
     model, replica = model_of(), Replica(LAYOUT)
     assert fetch(replica, model).size < LAYOUT.dense_bytes / 3
