@@ -29,6 +29,7 @@ from fedmq_shared.model_files import check_replaceable
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.storage import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
+from fedmq_shared.user_state import device_folder
 
 log = logging.getLogger("fedmq.client")
 
@@ -51,6 +52,7 @@ class ClientApp:
         store: StateStore,
         sensors: Callable[[], DeviceStatus],
         instance: int,
+        policy_store: StateStore | None = None,
         privacy_store: PrivacyStore | None = None,
         seeds_noise: bool = False,
         schema_run: bytes | None = None,
@@ -59,7 +61,7 @@ class ClientApp:
         choosing, training = np.random.default_rng([settings.seed, *name.encode()]).spawn(2)
         limits = OwnerLimits(settings.min_battery, settings.max_temperature, settings.daily_bytes)
         controller = ParticipationController(
-            name, trainer.class_counts, policy, limits, sensors, store, choosing
+            name, trainer.class_counts, policy, limits, sensors, policy_store or store, choosing
         )
         privacy = PrivacyAccount(
             settings.privacy_budget,
@@ -140,7 +142,9 @@ def drive_client(
     objects: Objects | None = None,
 ) -> None:
     """Run a client against a real broker, until the run finishes."""
-    profile = profile_of(settings)
+    profile, policy_folder = profile_of(settings), settings.out
+    if settings.daily_bytes and not policy_folder:  # the day's count must outlast this run
+        policy_folder = device_folder(profile.name)
     with closing(PrivacyStore.of_device(profile.name, settings.out)) as account:
         app = ClientApp(
             equipment,
@@ -151,6 +155,7 @@ def drive_client(
             store=StateStore(settings.out),
             sensors=Sensors(),
             instance=secrets.randbits(32),
+            policy_store=StateStore(policy_folder),
             privacy_store=account,
             schema_run=schema_run,
         )

@@ -391,7 +391,7 @@ class Behaviour(Group):
     daily_bytes: Size | None = about(
         None, "Skip a round that would take the last 24 hours' traffic past this."
     )
-    final_model: bool = about(False, "Keep the final model, or the device's personal one.")
+    final_model: bool = about(False, "Keep the final model. A personal one is always kept.")
     holdout: Decay | None = about(
         None,
         "The share of its data that a client sets aside, to score the model on. By default none, "
