@@ -7,6 +7,9 @@ from support import LINEAR, V1, blobs, tiny
 
 import fedmq
 from fedmq import InputError
+from fedmq.local.launcher import open_launch
+from fedmq.runtime.server_app import SIMULATED_KEY
+from fedmq_shared.protocol.signatures import Signer
 
 
 def contents(folder):
@@ -93,3 +96,10 @@ def test_no_other_user_can_read_a_runs_files(tmp_path, before):
     files = [path for path in folder.rglob("*") if path.is_file()]
     readable = [path.name for path in files if not is_private(path, tmp_path)]
     assert readable == (["notes.txt"] if before == "the user's own file" else [])
+
+
+def test_a_run_on_a_private_broker_needs_no_home_folder(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file/state"))
+    with open_launch(tiny(out=tmp_path / "run")) as launch:
+        assert launch.server.public_key != Signer(SIMULATED_KEY, "default").public_key
