@@ -31,7 +31,8 @@ def test_the_demo_learns_digits_and_its_clients_both_join_and_skip(tmp_path):
     assert result["test_accuracy"] >= 0.93
     assert all(any(row[key] for row in result["rounds"]) for key in ("joined", "skipped"))
     assert (
-        sum(row["bytes"] for row in result["rounds"]) == result["bytes_up"] + result["bytes_down"]
+        sum(row["bytes"] for row in result["rounds"]) + result["bytes_outside_rounds"]
+        == result["bytes_up"] + result["bytes_down"]
     )
     assert "α 0.50 β 0.30 γ 0.20  joined 4 of 4" in finished.stdout
     assert finished.stdout.endswith(f"The report is {tmp_path / 'report.html'}.\n")

@@ -61,3 +61,10 @@ def test_the_small_client_fetches_it_once(broker, tmp_path):
     subprocess.run([*edge, *flags], check=True)
     summary = server.result(60).summary
     assert bodies_sent(summary) == 1 and summary["clients"][0]["local_accuracy"] is not None
+
+
+@pytest.mark.parametrize("codec", ["auto", "dense"])
+def test_a_body_that_a_device_holds_does_not_count_against_its_daily_bytes(codec):
+    run = {"rounds": 3, "policy": "always", "daily_bytes": BODY_BYTES // 4, "codec": codec}
+    summary = fedmq.simulate(task(), clients=[blobs(60)], validation=blobs(90), **run).summary
+    assert [row["uploads"] for row in summary["rounds"]] == [["client-0"]] * 3

@@ -243,4 +243,4 @@ def phase(broker):
     """That of the retained announcement, once there is one."""
     port = str(broker.endpoint.port)
     heard = ["mosquitto_sub", "-p", port, "-C", "1", "-N", "-t", "fedmq/default/round"]
-    return wire.decode(subprocess.check_output(heard, timeout=60)).phase
+    return wire.decode(wire.decode(subprocess.check_output(heard, timeout=60)).content).phase

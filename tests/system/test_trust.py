@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 from support import command, eventually, started
@@ -10,7 +9,6 @@ from support import command, eventually, started
 from fedmq_broker.local.broker import free_port
 from fedmq_shared.protocol.signatures import Signer
 
-EDGE = [sys.executable, "-c", "from fedmq_client.cli.edge import main; main()"]
 STRANGER = bytes(range(32))
 STRANGERS_KEY = Signer(STRANGER, "default").public_key.hex()
 
@@ -30,7 +28,7 @@ def aggregator(broker, tmp_path):
 
 
 def test_a_standing_device_serves_its_users_runs_and_no_strangers(broker, aggregator, tmp_path):
-    device, log = [*EDGE, f"--broker={broker.endpoint}", "--name=pi"], tmp_path / "log"
+    device, log = command("client", f"--broker={broker.endpoint}", "--name=pi"), tmp_path / "log"
     with log.open("w") as file, started([*device, "--stay"], stderr=file):
         with aggregator("first") as run:
             assert run.wait(120) == 0

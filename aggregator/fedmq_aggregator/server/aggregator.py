@@ -18,7 +18,7 @@ from fedmq_aggregator.server.round import OpenRound
 from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.server.schema import SchemaResponder
 from fedmq_aggregator.server.states import BETWEEN_ROUNDS, MOVES, Job, Move, State
-from fedmq_shared.protocol import signatures, wire
+from fedmq_shared.protocol import signatures
 from fedmq_shared.protocol.events import (
     Action,
     Announce,
@@ -38,6 +38,7 @@ from fedmq_shared.protocol.messages import (
     Announcement,
     AskGraphs,
     AskRecipe,
+    Bye,
     Described,
     Phase,
     Receipt,
@@ -88,6 +89,7 @@ class Aggregator:
         self._states = States(State.GATHERING, MOVES)
         self._backlog = Backlog()
         self._actions = self.clients.actions
+        self._was_finished = run.finished and not handover.is_wanted
         self._is_connected = False
         self._start_by = math.inf
         self._rejoin_until = -math.inf
@@ -121,6 +123,8 @@ class Aggregator:
 
     def count_other_bytes(self) -> None:
         """Store what has moved since the last round closed, once the run has ended."""
+        if self._was_finished:  # opening it again changes nothing
+            return
         since, sent, received = self._last_close
         self._last_close = Traffic(since, self.meter.sent, self.meter.received)
         self.run.store.add_other_bytes(self.meter.sent - sent, self.meter.received - received)
@@ -154,7 +158,8 @@ class Aggregator:
                 self._actions += self._graphs.on_request(client)
             case Received(client, message, size):
                 self.clients.on_message(client, message, size, now)
-                if client in self.run.state.clients:
+                is_earlier_will = isinstance(message, Bye) and client in self.sessions.online
+                if client in self.run.state.clients and not is_earlier_will:
                     self._actions += self.handover.on_message(client, message, now)
             case Delivered(client, size):
                 self.clients.on_delivered(client, size)
@@ -317,7 +322,7 @@ class Aggregator:
             plan.evaluates,
             site_pay=tuple(sites[:MAX_LISTED_SITES]),
         )
-        self.clients.announcement_size = len(wire.encode(announcement)) + signatures.OVERHEAD
+        self.clients.announcement_size = signatures.signed_size(announcement)
         self._actions.append(Announce(announcement, len(self.sessions.online)))
 
     @property

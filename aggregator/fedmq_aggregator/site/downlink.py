@@ -140,6 +140,8 @@ class Downlink:
         if not accounts.has_unsent:
             self._post_up(Posted(Idle()))
             return False
+        if accounts.in_flight:  # its round above was called off before it went up
+            run.amend(accounts.settle(0.0, run.state))
         update = accounts.pool(fetched, run.model.master)
         run.amend()
         change = Weights(update.change.vector.copy(), update.change.buffers)

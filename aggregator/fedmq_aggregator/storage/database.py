@@ -16,6 +16,7 @@ from fedmq_aggregator.storage.ledger import Row, entry_of
 from fedmq_aggregator.storage.migrations import MIGRATIONS
 from fedmq_shared.errors import FedmqError, InputError, PeerError
 
+OTHER_BYTES = "bytes outside rounds"
 FILE = "run.sqlite"
 
 
@@ -142,6 +143,12 @@ class Database:
             row = self.sql.execute("SELECT json FROM facts WHERE key = ?", (key,)).fetchone()
         with self.decoding(f"the fact {key!r}"):
             return row and msgspec.convert(json.loads(row[0]), _FACT_TYPES.get(key, Any))
+
+    def other_bytes(self) -> tuple[int, int]:
+        """The bytes, down and up, that were part of no round."""
+        with self.decoding(f"the fact {OTHER_BYTES!r}"):
+            down, up = self.fact(OTHER_BYTES) or (0, 0)
+            return int(down), int(up)
 
     def set_fact(self, key: str, value: object) -> None:
         text = json.dumps(msgspec.to_builtins(value))

@@ -10,9 +10,8 @@ from fedmq_aggregator.model.global_model import GlobalModel, Step
 from fedmq_aggregator.records import TERM_KEYS, ClosedRound
 from fedmq_aggregator.state import ServerState
 from fedmq_aggregator.storage.checkpoints import Checkpoints
-from fedmq_aggregator.storage.database import Database
+from fedmq_aggregator.storage.database import OTHER_BYTES, Database
 from fedmq_aggregator.storage.ledger import Row, receipt_of
-from fedmq_aggregator.storage.summary import OTHER_BYTES
 from fedmq_aggregator.storage.verification import first_fault
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import Receipt, RewardTerms
@@ -131,7 +130,7 @@ class Store:
 
     def add_other_bytes(self, sent: int, received: int) -> None:
         """Count traffic that is part of no round: before the first, or after the last."""
-        down, up = self.database.fact(OTHER_BYTES) or (0, 0)
+        down, up = self.database.other_bytes()
         with self.database.transaction():
             self.database.set_fact(OTHER_BYTES, [down + sent, up + received])
 

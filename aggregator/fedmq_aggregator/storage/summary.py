@@ -14,7 +14,6 @@ from fedmq_shared.protocol.messages import EvalResult
 from fedmq_shared.storage import replacing
 
 FORMAT = 1
-OTHER_BYTES = "bytes outside rounds"  # the fact that holds them, as [down, up]
 FILE = "summary.json"
 
 
@@ -67,7 +66,7 @@ def write_summary(
         }
         for name, record in sorted(state.clients.items(), key=lambda item: by_number(item[0]))
     ]
-    other_down, other_up = database.fact(OTHER_BYTES) or (0, 0)
+    other_down, other_up = database.other_bytes()
     head = {
         "format": FORMAT,
         **scores,

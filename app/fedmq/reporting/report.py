@@ -53,12 +53,12 @@ def _view(name: str, folder: Path) -> View:
             f"{folder} holds no closed round. Name the folder that was given as --out."
         )
     view = history.view() | {"name": name}
-    results = _results(view, history.scores)
+    results = _results(view, history.scores, history.bytes_outside_rounds)
     settings = history.settings | {k: history.settings.get(k, v) for k, v in _FORMAT_1.items()}
     return view | {"results": results, "settings": settings, "versions": history.versions}
 
 
-def _results(view: View, scores: Scores) -> dict[str, Any]:
+def _results(view: View, scores: Scores, other_bytes: int) -> dict[str, Any]:
     """One run's row of the results table."""
     rounds = view["rounds"]
     joined, asked, moved = (sum(row[key] for row in rounds) for key in ("joined", "asked", "bytes"))
@@ -70,7 +70,7 @@ def _results(view: View, scores: Scores) -> dict[str, Any]:
         "rounds": len(rounds),
         "clock": view["clock"],
         "seconds": rounds[-1]["seconds"],
-        "bytes": moved,
+        "bytes": moved + other_bytes,
         "devices": len(view["devices"]),
         "updates": sum(device["updates"] for device in view["devices"]),
         "join_rate": joined / asked if asked else None,

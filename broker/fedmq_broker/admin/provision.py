@@ -36,6 +36,7 @@ MONITOR_FOLDER, UPSTREAM_FOLDER = "monitor", "upstream"  # in the aggregator's
 CONFIG = Path("broker", "mosquitto.conf")
 _HOME_FILES = (
     *(endpoint.AUTHORITY, endpoint.CERTIFICATE, endpoint.KEY, endpoint.LOGIN, DEVICE_FILE),
+    PUBLIC_KEY_FILE,
     *(f"fedmq-{role}.service" for role in ("aggregator", "client", "edge", "site")),
 )
 

@@ -163,10 +163,8 @@ class Client:
                 self._on_welcome(message, now)
             case Mismatch():
                 self._on_mismatch(message)
-            case Model() if self._state.current is State.FETCHING:
-                self._on_model(message, size, now)
-            case Model() if self._state.current is State.IDLE:
-                self._on_model_to_score(message)
+            case Model() if self._model:
+                self._on_model(message, self._model, size, now)
             case Receipt():
                 self._on_receipt(message)
             case Declined(0, reason) if reason:
@@ -236,8 +234,10 @@ class Client:
 
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         check_run(welcome.run, self._only_run)
-        self._is_hello_unanswered, self.wake_at = False, math.inf
-        last, self._welcome = self._welcome, welcome
+        last = self._welcome
+        if last and last.run == welcome.run and welcome.epoch < last.epoch:
+            return
+        self._welcome, self._is_hello_unanswered, self.wake_at = welcome, False, math.inf
         if last is None or last.run != welcome.run:
             self._enter_run(welcome, now)
         self.controller.follow(welcome.policy)
@@ -352,13 +352,24 @@ class Client:
         self._send(joined.join._replace(have=replica.version, frozen=replica.frozen_digest))
         self.wake_at = now + self._hello_timeout
 
-    def _on_model(self, model: Model, size: int, now: float) -> None:
+    def _on_model(self, model: Model, local: LocalModel, size: int, now: float) -> None:
+        try:
+            local.take_frozen(model.frozen)  # even if its round is over, since it is large
+        except PeerError as error:
+            log.warning("Ignored the frozen tensors: %s.", error)
+        if self._state.current is State.FETCHING:
+            self._on_model_to_train(model, size, now)
+        elif self._state.current is State.IDLE:
+            self._on_model_to_score(model)
+        self._ask_for_final_model()
+
+    def _on_model_to_train(self, model: Model, size: int, now: float) -> None:
         joined = self._joined
         assert joined and self._model
         if model.round != joined.round:
             return
         try:
-            weights, features = self._model.advance(model), unpack_tensors(model.features)
+            weights, features = self._model.replica.advance(model), unpack_tensors(model.features)
         except PeerError as error:
             log.warning("Fetching the model afresh: %s.", error)
             if model.form == "catch-up":
@@ -367,8 +378,10 @@ class Client:
         news = joined.announcement
         assignment = Assignment(news, model.version, weights, joined.join.augmented, features)
         self._state.move(Trigger.GOT_MODEL)
+        self._model.cancelled.clear()
         self._start(self.source.train(assignment, self._rounds_left(news)))
         joined.version, joined.bytes_down = model.version, size
+        joined.frozen_bytes = len(model.frozen)
         joined.fetch_seconds = now - joined.joined_at
         self._clear_timeout()
 
@@ -379,11 +392,10 @@ class Client:
         assert self._model
         self._last_choice = skip._replace(evaluates=False, have=None)
         try:
-            weights = self._model.advance(model)
+            weights = self._model.replica.advance(model)
         except PeerError as error:
             log.warning("Could not score the model: %s.", error)
             return
-        self._ask_for_final_model()
         self._state.move(Trigger.GOT_MODEL)
         self._start(Work(lambda: self.source.score(weights, model.round), 0, Job.SCORE))
 
@@ -407,8 +419,9 @@ class Client:
             self._run, work, self._upload_speed, self.controller.sensors()
         )
         costs = joined.update.telemetry
-        self._bytes_last_join = costs.bytes_down + costs.bytes_up
-        self.controller.link_speed = self._bytes_last_join / max(costs.transfer_seconds, 1e-6)
+        moved = costs.bytes_down + costs.bytes_up
+        self._bytes_last_join = moved - joined.frozen_bytes
+        self.controller.link_speed = moved / max(costs.transfer_seconds, 1e-6)
         self._upload(joined)
 
     def _on_failure(self, joined: JoinedRound, error: Exception) -> None:

@@ -19,6 +19,7 @@ class JoinedRound:
     joined_at: float
     version: int | None = None  # known once the model is here
     bytes_down: int = 0
+    frozen_bytes: int = 0  # the part of those that no later round repeats
     fetch_seconds: float = 0.0
     waited_seconds: float = 0.0  # for others to do its work, as a site does
     update: Update | None = None

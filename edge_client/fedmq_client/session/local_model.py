@@ -17,7 +17,7 @@ from fedmq_shared.compression.error_feedback import ErrorFeedback
 from fedmq_shared.compression.snapshot import on_grid
 from fedmq_shared.errors import FedmqError, PeerError
 from fedmq_shared.protocol.binary import Buffer
-from fedmq_shared.protocol.messages import Announcement, Final, Model, Welcome
+from fedmq_shared.protocol.messages import Announcement, Final, Welcome
 from fedmq_shared.tensors.layout import Layout, Weights, digest_of_frozen
 from fedmq_shared.tensors.packing import pack_tensors, unpack_tensors
 
@@ -72,14 +72,9 @@ class LocalModel:
                 self.replica.hold(0, Weights(origin.vector, origin.buffers), welcome.origin)
         self._restore()
 
-    def advance(self, model: Model) -> Weights:
-        """Bring the replica to the version in a download."""
-        self._take_frozen(model.frozen)
-        return self.replica.advance(model)
-
     def final_weights(self, final: Final) -> tuple[Weights, Weights | None]:
         """The final model, and version 0 if it came too."""
-        self._take_frozen(final.frozen)
+        self.take_frozen(final.frozen)
 
         def whole(table: Buffer) -> Weights:
             return self._layout.weights_from(unpack_tensors(table) | self.replica.frozen)
@@ -96,24 +91,28 @@ class LocalModel:
             with suppress(PeerError):  # the same values, under another model's names
                 self.replica.hold_frozen(stored)
 
-    def _take_frozen(self, table: Buffer) -> None:
+    def take_frozen(self, table: Buffer) -> None:
+        """Keep the frozen tensors of a download, if it has them."""
         if table:
             self.replica.hold_frozen({name: t.copy() for name, t in unpack_tensors(table).items()})
             self._store.save("frozen", self.replica.frozen)
 
     def estimated_bytes(self, announcement: Announcement) -> int:
-        """The bytes of a first join: an update, and a snapshot unless we hold that version."""
-        update = self._codec.estimated_size(self._layout, announcement.density)
-        if self.replica.version == announcement.version:
-            return update
-        return update + self._codec.estimated_size(self._layout, 1)
+        """The bytes of a first join: an update, and whatever we lack of the model."""
+        size = self._codec.estimated_size(self._layout, announcement.density)
+        if self.replica.version != announcement.version:
+            size += self._codec.estimated_size(self._layout, 1)
+        if not self.replica.frozen:
+            size += self._layout.frozen_bytes
+        return size
 
     def encoded(self, result: TrainResult, density: float) -> EncodedUpdate:
         if not np.isfinite(result.delta @ result.delta):
             raise Diverged("training diverged; check the data for NaN, or lower --learning-rate")
         buffers, is_due = pack_tensors(result.buffers), self._fedfa_jobs % FEDFA_UPLOAD_JOINS == 0
         features = pack_tensors(result.features) if is_due else b""
-        self._fedfa_jobs += bool(result.features)
+        if result.features:
+            self._fedfa_jobs += 1
         if (patch := self.error_feedback.compress(result.delta, density)) is None:
             delta = pack_tensors(self._layout.split(result.delta))
             return EncodedUpdate("dense", delta, buffers, features)

@@ -36,6 +36,8 @@ class Replica:
         """Apply a download. On any error the copy is dropped, and the next fetch is a snapshot."""
         held = self.weights
         self.drop()
+        if self._layout.frozen_bytes and not self.frozen:
+            raise PeerError("the model came without its frozen tensors")
         if model.form == "dense":
             vector = self._layout.join(unpack_tensors(model.vector))
         elif model.form == "snapshot":

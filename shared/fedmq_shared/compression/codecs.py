@@ -87,7 +87,7 @@ class Dense:
         return None
 
     def estimated_size(self, layout: Layout, density: float) -> int:
-        return layout.dense_bytes
+        return layout.dense_bytes - layout.frozen_bytes
 
 
 CODECS: dict[CodecName, Codec] = {"auto": TopK(), "int8": EightBit(), "dense": Dense()}

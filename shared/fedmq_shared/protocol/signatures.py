@@ -11,9 +11,7 @@ from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol import wire
 from fedmq_shared.protocol.messages import Announcement, Message, Model, Receipt, Signed
 
-KEY_BYTES = 32
-OVERHEAD = 70
-"""The bytes that signing adds to a short message of a round."""
+KEY_BYTES, SIGNATURE_BYTES = 32, 64
 
 
 class Signer:
@@ -71,6 +69,12 @@ class Verifier:
             self.is_answered = True
         else:
             self._on_other_key(key)
+
+
+def signed_size(message: Message) -> int:
+    """The bytes of a message as it travels."""
+    key = b"" if _is_routine(message) else bytes(KEY_BYTES)
+    return len(wire.encode(Signed(wire.encode(message), bytes(SIGNATURE_BYTES), key)))
 
 
 def _is_routine(message: Message) -> bool:

@@ -49,6 +49,10 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     part: str  # "trained", "frozen" or "buffer"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
     def __str__(self) -> str:
         return f"{self.part} {self.dtype} of shape {self.shape}"
 
@@ -67,8 +71,11 @@ class Layout:
 
     @cached_property
     def dense_bytes(self) -> int:
-        sizes = (math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in self.slots.values())
-        return sum(sizes)
+        return sum(slot.nbytes for slot in self.slots.values())
+
+    @cached_property
+    def frozen_bytes(self) -> int:
+        return sum(self.slots[name].nbytes for name in self.names_in("frozen"))
 
     @property
     def max_message_size(self) -> int:

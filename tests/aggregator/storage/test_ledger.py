@@ -12,7 +12,7 @@ from support import V1, cli, entries, grown, tiny
 
 from fedmq import FedmqError, InputError
 from fedmq.reporting import audit, tabulate
-from fedmq_aggregator import pipeline
+from fedmq_aggregator.mechanism import pipeline
 from fedmq_aggregator.records import Entry
 from fedmq_aggregator.storage import database, ledger
 

@@ -42,7 +42,9 @@ def test_the_bytes_in_the_summary_are_those_that_moved():
         simulation.network.fault_model = lambda packet: moved.append(len(packet.payload)) or [0.0]
         simulation.server.run.on_commit.append(lambda _: closes.append(sum(moved)))
         summary = simulation.run().summary
-    assert total_bytes(summary) == pytest.approx(closes[-1], rel=0.01)
+    in_rounds = total_bytes(summary) - summary["bytes_outside_rounds"]
+    assert in_rounds == pytest.approx(closes[-1], rel=0.01)
+    assert total_bytes(summary) == pytest.approx(sum(moved), rel=0.01)
 
 
 def with_dropout():

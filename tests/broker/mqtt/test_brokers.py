@@ -166,6 +166,7 @@ def test_a_run_over_websockets(scheme, tmp_path):
         tls = [f"certfile {files}/broker.crt", f"keyfile {files}/broker.key"]
         tls += [f"cafile {files}/ca.crt", f"user {getpass.getuser()}"]
         trust = {"credentials": home_of(tmp_path / "lab", "pi")}
+        (trust["credentials"] / "aggregator.pub").unlink()  # this aggregator has no credentials
     with LocalBroker(websockets(port, *tls)) as broker:
         device = client(f"{scheme}://127.0.0.1:{port}", task=task, **trust)
         assert uploads(aggregator(broker, task, codec="dense", rounds=2)) == [["pi"]] * 2

@@ -105,7 +105,7 @@ def test_a_damaged_state_file_is_set_aside(tmp_path, caplog):
 )
 def test_an_owners_limit_outranks_the_policy(limits, reason):
     client = controller("always", status=DeviceStatus(battery=20, temperature=80), **limits)
-    assert client.choose(announcement(), None, 600, 500) == Skip(1, reason, None)
+    assert client.choose(announcement(), None, 600, 500) == Skip(1, reason)
 
 
 def test_a_limit_on_a_sensor_that_is_missing_does_not_bind():

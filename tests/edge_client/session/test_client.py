@@ -115,3 +115,8 @@ def test_the_text_of_an_error_stays_on_the_device(bench, caplog):
     bench.start_training()
     assert bench.end_work(ValueError("bad cell 'patient 17'")) == [Failure(1, "ValueError")]
     assert "patient 17" in caplog.text
+
+
+def test_a_late_welcome_of_an_older_epoch_does_not_stall_it(bench):
+    bench.hear(bench.welcome._replace(epoch=2), bench.welcome)
+    assert bench.hear(announcement(epoch=2)) == [Join]

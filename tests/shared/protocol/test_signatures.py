@@ -52,5 +52,7 @@ def test_the_first_answer_sets_the_key_but_a_retained_announcement_does_not():
     assert (met, refused) == ([OWN.public_key], [OTHER.public_key])
 
 
-def test_the_stated_overhead_is_the_real_one():
-    assert len(wire.encode(OWN.sign(ROUND))) - len(wire.encode(ROUND)) == signatures.OVERHEAD
+def test_the_stated_size_is_the_real_one():
+    assert [signatures.signed_size(each) for each in MESSAGES] == [
+        len(wire.encode(OWN.sign(each))) for each in MESSAGES
+    ]

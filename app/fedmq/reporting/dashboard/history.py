@@ -41,6 +41,7 @@ class History:
         self.server_state = ServerState()
         self.settings: dict[str, Any] = {}
         self.versions: dict[str, str] = {}
+        self.bytes_outside_rounds = 0
         self.scores = summary.Scores()
         self._names = DisplayNames()
         self._epsilon_key = "epsilon"
@@ -161,6 +162,7 @@ class History:
                 self._read_new_rounds(stored)
             self.id, self.server_state = run["id"], server_state
             self.versions = stored.fact("versions") or {}
+            self.bytes_outside_rounds = sum(stored.other_bytes())
             self._epsilon_key = "simulated_epsilon" if is_noise_seeded(stored) else "epsilon"
             self.scores, self._names = summary.read_scores(stored), load_display_names(stored)
         return None
