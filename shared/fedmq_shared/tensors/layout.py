@@ -133,7 +133,8 @@ class Layout:
         self.check(tensors, "trained", "buffer", "frozen")
         buffers = {name: tensors[name].copy() for name in self.names_in("buffer")}
         frozen = {
-            name: np.require(tensors[name], requirements="WA") for name in self.names_in("frozen")
+            name: np.require(tensors[name], requirements=["W", "A"])
+            for name in self.names_in("frozen")
         }
         return Weights(self.join({name: tensors[name] for name in self.spans}), buffers, frozen)
 
