@@ -24,6 +24,7 @@ def one_blas_thread() -> Iterator[None]:
     with _lock:
         _runs += 1
         if _runs == 1:
+            _take_control()
             _limit.enter_context(_NUMPY_BLAS.limit(limits=1))
     try:
         yield
@@ -31,4 +32,11 @@ def one_blas_thread() -> Iterator[None]:
         with _lock:
             _runs -= 1
             if not _runs:
+                _take_control()
                 _limit.close()
+
+
+def _take_control() -> None:
+    """threadpoolctl ignores all but the thread that last set a limit, and any may end a run."""
+    for library in _NUMPY_BLAS.select(internal_api="openblas").lib_controllers:
+        library.clear_controlling_thread(force=True)
