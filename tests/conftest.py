@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 
@@ -100,3 +101,12 @@ def warnings_are_new():
     from fedmq_shared.torch.notices import warn_once
 
     warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def loggers_as_they_were():
+    """A command that is run in this process sets levels, handlers and filters."""
+    yield
+    for logger in map(logging.getLogger, ("fedmq", "fedmq.client")):
+        logger.setLevel(logging.NOTSET)
+        logger.handlers, logger.filters, logger.propagate = [], [], True
