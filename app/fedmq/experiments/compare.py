@@ -24,7 +24,7 @@ from fedmq.runtime.results.result import read_summary
 from fedmq_aggregator.records import simulated_run_id
 from fedmq_aggregator.storage import database
 from fedmq_shared.config.checking import checked
-from fedmq_shared.config.loading import resolve
+from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
 from fedmq_shared.config.stored import upgraded
@@ -218,6 +218,8 @@ def _check_same_settings(stamp: Path, settings: Settings) -> None:
         log.warning("%s", notice)
     if "low_rank" not in written:  # format 1, which had other defaults
         settings = with_defaults_of(values, settings)
+    if "optimizer" not in written and settings.optimizer == "auto":  # SGD was the only one
+        settings = revised(settings, optimizer="sgd")
     old, new = _fingerprint(stored), _fingerprint(settings)
     changed = [key for key in new if new[key] != old[key]]
     if changed == ["count_cap"] and stored.preset and not stored.is_given("aggregate"):

@@ -44,6 +44,7 @@ from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Node
 from fedmq_shared.compression.codecs import codec_for
+from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import pack_recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
@@ -56,6 +57,7 @@ from fedmq_shared.storage import check_run_folder, sole_use_of
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.process import use_threads
+from fedmq_shared.torch.structure import optimizer_for
 from fedmq_shared.user_code.plug_in import PlugInError
 from fedmq_shared.user_state import signer_for
 
@@ -77,13 +79,16 @@ class ServerApp:
     ) -> None:
         signer = signer or Signer(SIMULATED_KEY, settings.federation)
         self.public_key = signer.public_key
-        self.settings = settings = spec.suited(settings)
+        settings = spec.suited(settings)
         self._spec = spec
         # As on devices and in `predict`, or random tensors outside its state_dict would differ.
         sample = spec.validation or spec.test
         network = TorchModel(spec.task, 0, settings.device, sample)
         if settings.seed:
             network.load(TorchModel(spec.task, settings.seed, settings.device, sample).read())
+        if settings.optimizer == "auto" and not settings.epsilon:  # DP-SGD's rate suits only SGD
+            settings = revised(settings, optimizer=optimizer_for(network))
+        self.settings = settings
         check_fit(spec, settings, network)
         self.origin = initial = network.read()
         pipeline = RoundPipeline(

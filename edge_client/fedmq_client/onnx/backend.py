@@ -33,8 +33,8 @@ class OnnxBackend:
         self._request = request
         self._fedfa = fedfa
         self._session = model.open(bundle.fedfa if fedfa and bundle.fedfa else bundle.training)
-        self.parameters = FlatVector(start.vector.copy())
-        self.anchor = FlatVector(start.vector) if request.config.proximal else None
+        self.parameters = FlatVector(start.vector.copy(), model.layout)
+        self.anchor = FlatVector(start.vector, model.layout) if request.config.proximal else None
         self._buffers = dict(start.buffers)
         self._steady = (
             named(model.layout.split(self.parameters.values) | start.frozen) | self._offset()
@@ -53,7 +53,7 @@ class OnnxBackend:
         self._buffers |= self._buffers_in(results)
         if self._fedfa:
             self._fedfa.track(results)
-        return FlatVector(results["gradient"])
+        return FlatVector(results["gradient"], self._model.layout)
 
     def private_gradient(self, rows: Array, uniform: Uniform) -> NoReturn:
         raise InputError("This client cannot do DP-SGD.")

@@ -74,7 +74,7 @@ class PrivacyAccount:
         if welcome.privacy:
             return config, learning_rate
         own = {"epochs": PRIVATE["local_epochs"], "batch_size": PRIVATE["batch_size"]}
-        config = config._replace(**own, momentum=PRIVATE["momentum"], max_steps=None)
+        config = config._replace(**own, optimizer="sgd", momentum=PRIVATE["momentum"], max_steps=None)
         return config, OWN_RATE_SHARE * PRIVATE["learning_rate"]
 
     def plan(self, examples: int, config: TrainConfig, rounds_left: int) -> PrivateSteps | None:

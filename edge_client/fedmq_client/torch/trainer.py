@@ -91,6 +91,11 @@ class TorchTrainer(LocalTrainer):
                 f"Task's optimizer replaces SGD, so momentum={config.momentum:g} and gradient "
                 "clipping do not apply. Set momentum=0 to silence this."
             )
+        if (task.optimizer or task.optimiser or task.step) and config.optimizer != "sgd":
+            warn_once(
+                f"Task has its own optimizer or step, so {config.optimizer} is not used. "
+                'Set optimizer="sgd" to silence this.'
+            )
         if config.logit_offset and self._data.has_class_labels and (task.step or task.loss):
             lack = "loss gets no logit offset"
             if task.step:

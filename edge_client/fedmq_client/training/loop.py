@@ -10,7 +10,7 @@ import numpy as np
 from fedmq_client.interfaces import TrainRequest, TrainResult
 from fedmq_client.training.batches import Uniform, batches, poisson_batches, uniform_from
 from fedmq_client.training.fedfa import FeatureStatistics, log_no_stages
-from fedmq_client.training.optimizers import SGD, Optimizer, V
+from fedmq_client.training.optimizers import OPTIMIZERS, Optimizer, V
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.packing import Array, Tensors
@@ -68,7 +68,7 @@ class LocalTrainer(ABC):
         config, rng = request.config, request.rng
         fedfa = self._fedfa_for(request)
         backend = self._backend(request, fedfa)
-        optimizer = backend.own_optimizer or SGD(
+        optimizer = backend.own_optimizer or OPTIMIZERS[config.optimizer](
             backend.parameters, backend.anchor, config, request.learning_rate
         )
         uniform = uniform_from(rng.bytes if request.seeds_noise else os.urandom)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fedmq_shared.config import removed, stored
 from fedmq_shared.config.checking import checked
-from fedmq_shared.config.presets import PRESETS, implied_by
+from fedmq_shared.config.presets import IMPLY_SGD, PRESETS, implied_by
 from fedmq_shared.config.roles import Role, warn_of_unused
 from fedmq_shared.config.settings import REPEATABLE, Settings
 from fedmq_shared.config.toml_files import plain_keys, read_toml
@@ -61,6 +61,9 @@ def resolve(
     begun = _run_layer(folder, role) if folder and role else _Layer.of(defaults or {})
     in_file = _file_layer(file, listed, role, begun) if file else _Layer.of({})
     merged = begun.under(in_file).under(flags)
+    if folder and IMPLY_SGD & (in_file.values | flags.values).keys():  # a run keeps its optimizer
+        kept = _Layer({"optimizer": _settings_from(begun, role).optimizer}, frozenset())
+        merged = kept.under(merged)
     settings = _settings_from(merged, role, file)
     if role is None:
         return settings

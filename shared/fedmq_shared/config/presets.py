@@ -5,6 +5,7 @@ from typing import Any
 
 FRUGAL: dict[str, object] = {
     "quorum": 0.75,
+    "optimizer": "sgd",
     "server_momentum": 0.0,
     "low_rank": False,
     "logit_offset": True,
@@ -18,6 +19,7 @@ FRUGAL: dict[str, object] = {
 
 _PLAIN: dict[str, object] = {
     "mode": "sync",
+    "optimizer": "sgd",
     "codec": "dense",
     "augment": "none",
     "screening": False,
@@ -33,6 +35,7 @@ PRIVATE: dict[str, Any] = {
     "model": "scatternet",
     "batch_size": 200,
     "local_epochs": 0.5,
+    "optimizer": "sgd",
     "learning_rate": 1.0,
     "final_rate": 1.0,
     "momentum": 0.0,
@@ -42,6 +45,11 @@ PRIVATE: dict[str, Any] = {
 }
 """The defaults of a run with a privacy budget."""
 
+IMPLY_SGD = {"learning_rate", "momentum"}
+"""Whoever sets one of these, and names no optimizer, has tuned it for SGD."""
+
+ADAM: dict[str, Any] = {"learning_rate": 0.003, "momentum": 0.9}
+PRIVATE_MUON: dict[str, Any] = {"learning_rate": 0.03, "momentum": 0.9}
 FORECAST: dict[str, Any] = {"learning_rate": 0.01}  # squared error is steeper than cross-entropy
 ANOMALY_WORK: dict[str, Any] = {"local_epochs": 30.0, "local_steps": 30}
 """The same steps on every device, since an epoch of a short log is a single step."""
@@ -62,7 +70,7 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 def implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that follow from a privacy budget, the task and named layers."""
+    """The defaults that follow from a privacy budget, the task, the optimizer and named layers."""
     is_anomaly = values.get("task") == "anomaly"
     implied: dict[str, Any] = {"augment": "fedfa"} if values.get("augment_layers") else {}
     if values.get("epsilon") is not None:
@@ -73,4 +81,10 @@ def implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
         implied |= FORECAST
     if is_anomaly:
         implied["model"] = "autoencoder"
+    if IMPLY_SGD & values.keys():
+        implied["optimizer"] = "sgd"
+    if values.get("optimizer") == "adam":
+        implied |= ADAM
+    elif values.get("optimizer") == "muon" and values.get("epsilon") is not None:
+        implied |= PRIVATE_MUON
     return implied

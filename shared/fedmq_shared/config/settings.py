@@ -25,6 +25,7 @@ from fedmq_shared.protocol.messages import (
     Augment,
     CodecName,
     ImageAugment,
+    OptimizerName,
     PrivacyBudget,
     TrainConfig,
 )
@@ -259,12 +260,17 @@ class Training(Group):
     local_epochs: float = about(1.0, "Passes over a client's data in a round.", gt=0, le=1e6)
     local_steps: Positive | None = about(None, "The most steps that a client takes in a round.")
     batch_size: Positive = about(32, "Examples in a step.")
-    learning_rate: float = about(0.03, "The first round's learning rate.", ge=1e-12, le=1e6)
+    optimizer: Literal["auto", OptimizerName] = about(
+        "auto",
+        "sgd, adam, muon, or auto: muon for recurrent, attention and LoRA models, and sgd for the "
+        "rest. A --learning-rate or --momentum without it means sgd.",
+    )
+    learning_rate: float = about(0.03, "The first round's learning rate; 0.003 for adam.", ge=1e-12, le=1e6)
     final_rate: Share = about(
         0.3, "The last round's learning rate, as a share of the first's. It falls by cosine decay."
     )
-    momentum: Decay = about(0.9, "SGD momentum.")
-    weight_decay: Weight = about(0.0, "SGD weight decay.")
+    momentum: Decay = about(0.9, "The optimizer's momentum, which is β₁ for adam.")
+    weight_decay: Weight = about(0.0, "Weight decay, which is added to the gradient.")
     proximal: Weight = about(0.0, "FedProx's μ: how strongly training is held to the global model.")
     logit_offset: bool = about(
         False, "Logit adjustment: correct for each client's uneven classes while it trains."
@@ -552,6 +558,7 @@ class ServerSettings(Behaviour, Control, Incentives, Privacy, Training, Rounds, 
             self.low_rank and self.codec == "auto",
             self.local_layers,
             self.fine_tune,
+            "sgd" if self.optimizer == "auto" else self.optimizer,
         )
 
 

@@ -28,6 +28,7 @@ _UNSET = {  # TOML has no null, so these are left out while they are unset
     if field.default is None and key not in (*_ACCESS, *_NEVER_STORED)
 }
 _FORMAT_1 = {"low_rank": False, "keep_best": False}  # it had neither setting
+_BEFORE_OPTIMIZERS = {"optimizer": "sgd"}
 
 
 class _Resume(BaseModel):
@@ -79,6 +80,7 @@ def read_settings(file: Path) -> StoredSettings:
 
 def upgraded(content: Mapping[str, Any], file: Path) -> tuple[dict[str, Any], str | None]:
     """The values that any release stored, under today's keys, and a notice of what was lost."""
+    content = _BEFORE_OPTIMIZERS | dict(content)
     return removed.without(_FORMAT_1 | dict(content) if _is_old(content) else content, file)
 
 

@@ -21,6 +21,7 @@ Body: TypeAlias = bytes | memoryview
 CodecName = Literal["auto", "int8", "dense"]
 Augment = Literal["none", "fedfa", "fedfa+", "fedfa-k1", "align"]
 ImageAugment = Literal["none", "shift", "flip-shift"]
+OptimizerName = Literal["sgd", "adam", "muon"]
 SkipReason = Literal["policy", "battery", "temperature", "bytes", "privacy", "memory"]
 Verdict = Literal["accepted", "screened", "refused", "expired"]
 Phase = Literal["gathering", "open", "finished"]
@@ -63,6 +64,7 @@ class TrainConfig(NamedTuple):
     low_rank: bool = False  # whether a patch may have factors
     local_layers: tuple[Text, ...] = ()  # of which each device keeps its own version
     fine_tune: Amount = 0.0  # epochs on the final model, which make it the device's own
+    optimizer: OptimizerName = "sgd"
 
 
 class PrivacyBudget(NamedTuple):

@@ -61,6 +61,8 @@ def assert_same_round(found, expected):
         {"logit_offset": True},
         {"weight_decay": 0.1},
         {"proximal": 2},
+        {"optimizer": "adam"},
+        {"optimizer": "muon"},
         {"image_augment": "shift"},
         {"image_augment": "flip-shift"},
         *({"augment": form} for form in ("fedfa", "fedfa+", "align")),
