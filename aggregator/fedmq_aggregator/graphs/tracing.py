@@ -21,6 +21,7 @@ from fedmq_aggregator.graphs import layers  # noqa: F401 (it registers its decom
 from fedmq_aggregator.graphs.builder import Builder
 from fedmq_aggregator.graphs.decompositions import DECOMPOSITIONS
 from fedmq_aggregator.graphs.errors import ExportError
+from fedmq_aggregator.graphs.fourier import WITHOUT_COMPLEX
 from fedmq_aggregator.graphs.operators import RULES
 from fedmq_aggregator.graphs.randomness import RANDOM, Draw
 from fedmq_shared.graphs.bundle import Distribution, Graph, Noise
@@ -33,6 +34,7 @@ Step = Callable[[Named], Named]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MAX_FOLDED = 4096  # a larger constant is computed on the device, where it can be, and not sent
+_TRANSPOSES = "t", "transpose"  # always recorded, or a backward pass would fold large constants
 _USE_ONLY_THE_SHAPE = {
     *("empty_like", "full_like", "ones_like", "zeros_like", "fill", "zero"),
     *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
@@ -103,6 +105,7 @@ class _WithoutValues(TorchFunctionMode):
     """Keeps a tensor's values from code that a trace cannot follow.
 
     It refuses NumPy, and replaces `one_hot`, which would read the labels to check their range.
+    It also replaces the functions that give complex numbers.
     """
 
     def __torch_function__(
@@ -112,7 +115,7 @@ class _WithoutValues(TorchFunctionMode):
             raise ExportError("it computes with NumPy")
         if function is torch.nn.functional.one_hot:
             return self._one_hot(*args, **kwargs or {})
-        return function(*args, **kwargs or {})
+        return WITHOUT_COMPLEX.get(function, function)(*args, **kwargs or {})
 
     @staticmethod
     def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
@@ -163,7 +166,7 @@ class _Recorder(_WithNoise):
         is_variable = any(map(self._graph.is_variable, tensors_in(given)))
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         try:
-            if is_random or (is_variable and name not in RULES):
+            if is_random or name in _TRANSPOSES or (is_variable and name not in RULES):
                 return self._decomposed(operator, name, args, kwargs)
             result = operator(*args, **kwargs)
             outputs = list(tensors_in(result))
