@@ -1,7 +1,6 @@
 """What the client needs from whatever trains its model."""
 
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,12 +20,6 @@ class PrivateSteps(NamedTuple):
     steps: int
 
 
-class Accountant(Protocol):
-    """Finds what rounds of DP-SGD cost in privacy."""
-
-    def epsilon(self, history: Sequence[PrivateSteps], delta: float) -> float: ...
-
-
 @dataclass(frozen=True)
 class TrainRequest:
     """What a round of local training starts from."""
@@ -38,7 +31,7 @@ class TrainRequest:
     rng: np.random.Generator
     cancelled: threading.Event
     within_classes: bool = False  # whether FedFA takes its batch variance within classes
-    private: PrivateSteps | None = None  # a trainer that cannot do DP-SGD must raise an error
+    private: PrivateSteps | None = None
     seeds_noise: bool = False  # only a simulation may draw DP-SGD's noise from `rng`
 
 

@@ -163,19 +163,21 @@ def test_the_small_client_trains_a_python_model_and_is_told_when_it_cannot(broke
     assert server.result(60).summary["rounds"][0]["uploads"] == ["pi"]
 
 
-def test_a_private_run_takes_no_client_that_cannot_do_dp_sgd_and_never_repeats(broker, tmp_path):
+def test_either_client_keeps_a_runs_privacy_budget_and_no_run_repeats(broker, tmp_path):
     url, models = f"--broker={broker.endpoint}", []
-    for name in "ab":
+    for name in "a", "b", "small":
         own = {"broker": str(broker.endpoint), "model": "mlp"}
         server = in_background(serve, resolve(own | {"epsilon": 3, "clients": 1, "rounds": 2}))
-        with edge(url, "--name=small", stderr=subprocess.PIPE) as refused:
-            assert "private" in refused.stderr.readline()
+        if name == "small":
+            with edge(url, "--name=small") as small:
+                assert small.wait(60) == 0
+        else:
             join(resolve(own | {"name": name, "out": tmp_path / name}))
         result = server.result(60)
         (device,) = result.summary["clients"]
         assert device["name"] == name and 2.9 < device["epsilon"] <= 3
         models.append(result.model[1].weight)
-    assert not np.allclose(*(model.detach() for model in models), atol=1e-4)
+    assert not np.allclose(*(model.detach() for model in models[:2]), atol=1e-4)
 
 
 def test_the_stricter_budget_holds_and_a_devices_own_needs_no_private_run(broker, tmp_path):

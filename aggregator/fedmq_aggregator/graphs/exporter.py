@@ -22,6 +22,7 @@ from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.fedfa.stages import Stage, after_stages, stages_of
 from fedmq_shared.torch.metrics import Scorer
 from fedmq_shared.torch.model import TorchModel
+from fedmq_shared.torch.modes import train_mode
 from fedmq_shared.torch.nested import describe, main_output
 from fedmq_shared.torch.process import all_seeded, random_state
 from fedmq_shared.torch.task import Task
@@ -47,9 +48,12 @@ def export_graphs(task: Task, sample: Dataset, config: TrainConfig, *, fedfa: bo
     except (ExportError, InputError):
         raise
     except Exception as error:  # from the user's code, from PyTorch, or from a device's limits
-        cause = str(error).strip().partition("\n")[0] or repr(error)
-        raise ExportError(cause[:300]) from error
+        raise ExportError(_cause_of(error)) from error
     return packed
+
+
+def _cause_of(error: Exception) -> str:
+    return (str(error).strip().partition("\n")[0] or repr(error))[:300]
 
 
 class _Exporter:
@@ -66,7 +70,7 @@ class _Exporter:
 
     def bundle(self, *, fedfa: bool) -> Bundle:
         network, config = self._network, self._config
-        inputs, labels = self._batch()
+        inputs, labels = self._batch(config.batch_size)
         stages = stages_of(network, self._data, config.augment_layers)
         with torch.no_grad():
             outputs = main_output(network.outputs(inputs))
@@ -100,7 +104,19 @@ class _Exporter:
             fedfa=with_fedfa,
             stages=shapes,
             aligns=aligns,
+            per_example=self._per_example(),
         )
+
+    def _per_example(self) -> Graph | str:
+        """The graph for DP-SGD, or why there is none. Other training does not need it."""
+        train_mode(self._network.module)
+        for name, layer in self._network.module.named_modules():
+            if layer.training and getattr(layer, "running_mean", None) is not None:
+                return f"its layer {name!r}, a {type(layer).__name__}, keeps statistics of the data"
+        try:
+            return self._graph(partial(training_step, self._network, ()), {}, batch_size=1)
+        except Exception as error:  # it is the user's code, and may raise anything
+            return f"on a batch of one, {_cause_of(error)}"
 
     @torch.no_grad()
     def _shapes_of(self, stages: list[Stage], inputs: Tensor) -> tuple[FeatureShape, ...]:
@@ -115,13 +131,14 @@ class _Exporter:
             self._network.outputs(inputs)
         return tuple(shapes[index] for index in range(len(stages)))
 
-    def _graph(self, step: Step, more: Tensors) -> Graph:
-        inputs, before = _as_torch(self._feed() | more), random_state()
+    def _graph(self, step: Step, more: Tensors, batch_size: int | None = None) -> Graph:
+        size = batch_size or self._config.batch_size
+        inputs, before = _as_torch(self._feed(size) | more), random_state()
         graph = trace(step, inputs)
         if random_state() != before:
             raise ExportError("it draws random numbers from Python's or NumPy's generator")
         session = Session(graph, threads=1)
-        feed, noise = self._feed() | more, session.draw_noise(self._rng)
+        feed, noise = self._feed(size) | more, session.draw_noise(self._rng)
         expected = run_with_noise(step, _as_torch(feed), iter(_as_torch(noise).values()))
         held = {name.replace("tensor/", "buffer/", 1): values for name, values in feed.items()}
         found = held | session.run(feed | noise)
@@ -140,16 +157,16 @@ class _Exporter:
                 if not error <= TOLERANCE * (np.linalg.norm(theirs[at]) + floor):
                     raise ExportError(f"the graph and PyTorch disagree on the {part}")
 
-    def _batch(self) -> tuple[Tensor, Tensor]:
-        rows = np.resize(self._rng.permutation(len(self._data)), self._config.batch_size)
+    def _batch(self, size: int) -> tuple[Tensor, Tensor]:
+        rows = np.resize(self._rng.permutation(len(self._data)), size)
         inputs, labels = read_batch(self._data, rows)
         for name, part in ("inputs", inputs), ("labels", labels):
             if not isinstance(part, Tensor):
                 raise ExportError(f"its {name} are {describe(part)}, and not one tensor")
         return self._network.place_inputs(inputs), labels
 
-    def _feed(self) -> Tensors:
-        layout, (inputs, labels) = self._network.layout, self._batch()
+    def _feed(self, size: int) -> Tensors:
+        layout, (inputs, labels) = self._network.layout, self._batch(size)
         vector = self._weights.vector + _NUDGE * self._normal(layout.size)
         tensors = layout.tensors_of(Weights(vector, self._weights.buffers, self._weights.frozen))
         batch = {"inputs": inputs.numpy(force=True), "labels": labels.numpy(force=True)}

@@ -4,7 +4,7 @@ import logging
 
 from fedmq.runtime.server_spec import ServerSpec
 from fedmq_aggregator.server.admission import budget_fault
-from fedmq_client.torch.trainer import open_accountant
+from fedmq_client.torch.trainer import check_private
 from fedmq_client.training.fedfa import NO_STAGES
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
@@ -36,7 +36,7 @@ def check_fit(spec: ServerSpec, settings: Settings, network: TorchModel) -> None
                 f"{', '.join(list(known)[:30])}."
             )
     if settings.epsilon:
-        open_accountant(network, sample)
+        check_private(network, sample)
     is_augmented = settings.config.augment != "none"
     if sample and is_augmented and not stages_of(network, sample, settings.augment_layers):
         log.info(NO_STAGES)

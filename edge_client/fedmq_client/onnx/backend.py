@@ -1,17 +1,16 @@
 """Gradients from a bundle's graph, for the training loop."""
 
-from typing import NoReturn
-
 import numpy as np
 
-from fedmq_client.interfaces import TrainRequest
+from fedmq_client.interfaces import PrivateSteps, TrainRequest
 from fedmq_client.onnx.fedfa import FedFA
 from fedmq_client.onnx.model import OnnxModel, named
+from fedmq_client.onnx.private import ExampleGradients
 from fedmq_client.onnx.vector import FlatVector
 from fedmq_client.training.batches import Uniform, can_move, moved_pixels
 from fedmq_client.training.logit_offset import log_prior
+from fedmq_client.training.noise import noisy_mean
 from fedmq_shared.dataset import Dataset
-from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import ImageAugment
 from fedmq_shared.tensors.packing import Array, Tensors
 
@@ -32,7 +31,6 @@ class OnnxBackend:
         self._data = data
         self._request = request
         self._fedfa = fedfa
-        self._session = model.open(bundle.fedfa if fedfa and bundle.fedfa else bundle.training)
         self.parameters = FlatVector(start.vector.copy(), model.layout)
         self.anchor = FlatVector(start.vector, model.layout) if request.config.proximal else None
         self._buffers = dict(start.buffers)
@@ -40,11 +38,14 @@ class OnnxBackend:
             named(model.layout.split(self.parameters.values) | start.frozen) | self._offset()
         )
         self._shapes = {"gradient": (model.layout.size,)} | (fedfa.result_shapes() if fedfa else {})
+        if request.private:
+            self._private = ExampleGradients(model, self._steady | named(start.buffers), self._read)
+        else:
+            self._session = model.open(bundle.fedfa if fedfa and bundle.fedfa else bundle.training)
 
     def gradient(self, rows: Array) -> FlatVector:
         size, rng = self._model.bundle.batch_size, self._request.rng
-        batch = self._model.read(self._data, np.resize(rows, size))
-        batch = _moved(batch, self._request.config.image_augment, rng)
+        batch = self._read(np.resize(rows, size), rng)
         if self._fedfa:
             classes = batch["labels"] if self._data.has_class_labels else None
             batch |= self._fedfa.feed(size, len(rows), classes, rng)
@@ -55,13 +56,18 @@ class OnnxBackend:
             self._fedfa.track(results)
         return FlatVector(results["gradient"], self._model.layout)
 
-    def private_gradient(self, rows: Array, uniform: Uniform) -> NoReturn:
-        raise InputError("This client cannot do DP-SGD.")
+    def private_gradient(self, rows: Array, plan: PrivateSteps, uniform: Uniform) -> FlatVector:
+        layout, clipped = self._model.layout, self._private.clipped(rows, uniform)
+        mean = noisy_mean(clipped, uniform(layout.size), plan, len(self._data))
+        return FlatVector(mean.astype(np.float32), layout)
 
     def finish(self) -> tuple[Array, Tensors]:
         delta = self.parameters.values
         delta -= self._request.weights.vector
         return delta, self._buffers
+
+    def _read(self, rows: Array, rng: np.random.Generator) -> Tensors:
+        return _moved(self._model.read(self._data, rows), self._request.config.image_augment, rng)
 
     def _offset(self) -> Tensors:
         bundle = self._model.bundle

@@ -9,6 +9,7 @@ from fedmq_client.interfaces import Evaluation, TrainRequest
 from fedmq_client.onnx.backend import OnnxBackend
 from fedmq_client.onnx.fedfa import FedFA
 from fedmq_client.onnx.model import OnnxModel, named
+from fedmq_client.onnx.private import example_graph
 from fedmq_client.training.fedfa import FeatureStatistics
 from fedmq_client.training.loop import LocalTrainer
 from fedmq_shared.dataset import Dataset
@@ -21,6 +22,8 @@ from fedmq_shared.tensors.packing import Array, Tensors
 
 class OnnxTrainer(LocalTrainer):
     """Trains and scores a bundle's model on one device's data, with onnxruntime."""
+
+    engine = "onnxruntime"
 
     def __init__(self, bundle: bytes, data: Dataset, *, threads: int | None) -> None:
         super().__init__()
@@ -40,6 +43,10 @@ class OnnxTrainer(LocalTrainer):
     def count_classes(self) -> int:
         """How many classes the model tells apart."""
         return self._bundle.classes or 1
+
+    def check_private(self) -> None:
+        """Raise `InputError` unless this model can be trained by DP-SGD."""
+        example_graph(self._bundle)
 
     def graph_for(self, tensors: Tensors) -> bytes:
         """The graph that predicts with these tensors, as with any others."""
@@ -93,7 +100,7 @@ class OnnxTrainer(LocalTrainer):
 
     def _backend(self, request: TrainRequest, fedfa: FeatureStatistics | None) -> OnnxBackend:
         bundle, config = self._bundle, request.config
-        if config.batch_size != bundle.batch_size:
+        if config.batch_size != bundle.batch_size and not request.private:
             raise PeerError(
                 f"the graphs take batches of {bundle.batch_size}, not {config.batch_size}"
             )

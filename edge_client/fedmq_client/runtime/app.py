@@ -66,7 +66,7 @@ class ClientApp:
         privacy = PrivacyAccount(
             settings.privacy_budget,
             privacy_store or PrivacyStore(),
-            equipment.open_accountant,
+            equipment.prepare_privacy,
             seeds_noise=seeds_noise,
         )
         source = DeviceSource(
@@ -82,9 +82,7 @@ class ClientApp:
 
 
 @contextmanager
-def open_device(
-    settings: Settings, *, can_do_dp_sgd: bool = True
-) -> Iterator[tuple[Settings, Verifier]]:
+def open_device(settings: Settings) -> Iterator[tuple[Settings, Verifier]]:
     """Check what a client needs before it connects, and keep others out of its folder.
 
     Gives the settings with the device's name and its owner's privacy budget, and the check of its
@@ -101,11 +99,6 @@ def open_device(
         settings = stack.enter_context(name_in_use(settings))
         keep_name(settings)
         settings = _with_kept_budget(settings)
-        if settings.epsilon and not can_do_dp_sgd:
-            raise InputError(
-                "fedmq-edge cannot do DP-SGD, and this device has a privacy budget. Use `fedmq "
-                "client`, or lift the budget with --epsilon none."
-            )
         yield settings, Trust(settings).verifier
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmq_client.interfaces import Accountant, Trainer
+from fedmq_client.interfaces import Trainer
 from fedmq_client.misbehaviour import Misbehaving, corrupt_labels
 from fedmq_client.runtime.profiles import ClientProfile
 from fedmq_client.session.final_model import Keep
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Equipment:
-    """A learner, with the privacy accountant that suits its trainer, if one does."""
+    """A learner, with what readies it for a privacy budget."""
 
     learner: Learner
-    open_accountant: Callable[[], Accountant] | None = None
+    prepare_privacy: Callable[[], None] = lambda: None
     keep: Keep = lambda *_: None
     engine: str = "PyTorch"
 
@@ -52,14 +52,12 @@ def equip(
         blocks=1 if settings.horizon else BLOCKS,  # a forecast must not train on the future
         grown=grown,
     )
-    if not hasattr(trainer, "open_accountant"):
-        return Equipment(learner, None, keep, "onnxruntime")
 
-    def open_accountant() -> Accountant:
+    def prepare_privacy() -> None:
         learner.avoid_repeats()  # the accountant takes each row to be in one example
-        return trainer.open_accountant()
+        trainer.check_private()
 
-    return Equipment(learner, open_accountant, keep)
+    return Equipment(learner, prepare_privacy, keep, trainer.engine)
 
 
 def _misbehaving(

@@ -42,11 +42,7 @@ def join(settings: Settings, named_trainer: NamedTrainer | None = None) -> None:
 
     With no `named_trainer`, the device trains the graphs that the aggregator sends.
     """
-    can_do_dp_sgd = named_trainer is not None
-    with (
-        open_device(settings, can_do_dp_sgd=can_do_dp_sgd) as (settings, verifier),
-        open_data(settings) as data,
-    ):
+    with open_device(settings) as (settings, verifier), open_data(settings) as data:
         device = _Device(settings, verifier, data, named_trainer)
         while True:
             try:

@@ -35,7 +35,7 @@ class DeviceSource:
         keeps_any: bool,
     ) -> None:
         self.layout = learner.trainer.layout
-        self.capabilities: tuple[str, ...] = (DP_SGD,) if privacy.is_available else ()
+        self.capabilities: tuple[str, ...] = (DP_SGD,)
         self._learner, self._trainer = learner, learner.trainer
         self._privacy = privacy
         self._store = store

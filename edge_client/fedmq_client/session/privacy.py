@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmq_client.interfaces import Accountant, PrivateSteps, examples_per_round
+from fedmq_client.interfaces import PrivateSteps, examples_per_round
+from fedmq_client.session.accountant import epsilon_of
 from fedmq_client.session.privacy_store import PrivacyStore
 from fedmq_shared.config.presets import PRIVATE
 from fedmq_shared.errors import InputError
@@ -28,24 +29,23 @@ OWN_RATE_SHARE = 0.5  # of a private run's rate, for a private device in a run t
 class PrivacyAccount:
     """Plans and charges a device's rounds. With no budget on either side, it stays out of the way.
 
-    `open_accountant` raises `InputError` if this device cannot train this model privately. Without
-    it, the device has no DP-SGD at all. With `seeds_noise`, the ε is only simulated.
+    `prepare` readies the device for DP-SGD, or raises `InputError` if its model does not allow it.
+    With `seeds_noise`, the ε is only simulated.
     """
 
     def __init__(
         self,
         own: PrivacyBudget | None,
         store: PrivacyStore,
-        open_accountant: Callable[[], Accountant] | None,
+        prepare: Callable[[], None],
         *,
         seeds_noise: bool = False,
     ) -> None:
         self.budget: PrivacyBudget | None = None
-        self.is_available = open_accountant is not None
         self.seeds_noise = seeds_noise
         self._own = own
         self._store = store
-        self._open_accountant = open_accountant
+        self._prepare = prepare
         self._plans: dict[tuple[float, int], PrivateSteps] = {}
         store.read()
         self._adopt(None)
@@ -74,7 +74,9 @@ class PrivacyAccount:
         if welcome.privacy:
             return config, learning_rate
         own = {"epochs": PRIVATE["local_epochs"], "batch_size": PRIVATE["batch_size"]}
-        config = config._replace(**own, optimizer="sgd", momentum=PRIVATE["momentum"], max_steps=None)
+        config = config._replace(
+            **own, optimizer="sgd", momentum=PRIVATE["momentum"], max_steps=None
+        )
         return config, OWN_RATE_SHARE * PRIVATE["learning_rate"]
 
     def plan(self, examples: int, config: TrainConfig, rounds_left: int) -> PrivateSteps | None:
@@ -102,27 +104,22 @@ class PrivacyAccount:
         if not self._fits(history, plan, 1):
             raise InputError("This round would overspend the privacy budget.")
         assert self.budget
-        self._store.add(plan, self._accountant.epsilon([*history, plan], self.budget.delta))
+        self._store.add(plan, epsilon_of([*history, plan], self.budget.delta))
 
     def _adopt(self, asked: PrivacyBudget | None) -> None:
         budgets = [budget for budget in (self._own, asked) if budget]
         self.budget = PrivacyBudget(*map(min, zip(*budgets, strict=True))) if budgets else None
         if self.budget is None:
             return
-        if self._open_accountant is None:
-            raise InputError(
-                "This client cannot do DP-SGD, and never trains in the clear under a privacy "
-                "budget. Use `fedmq client`, with the privacy extra."
-            )
-        self._accountant = self._open_accountant()
+        self._prepare()
         self._store.claim()
         if history := self._store.history:
-            self._store.epsilon = self._accountant.epsilon(history, self.budget.delta)
+            self._store.epsilon = epsilon_of(history, self.budget.delta)
 
     def _fits(self, history: list[PrivateSteps], plan: PrivateSteps, rounds: int) -> bool:
         assert self.budget
         ahead = plan._replace(steps=plan.steps * rounds)
-        spent = self._accountant.epsilon([*history, ahead], self.budget.delta)
+        spent = epsilon_of([*history, ahead], self.budget.delta)
         return spent <= MARGIN * self.budget.epsilon
 
     def _least_noise(

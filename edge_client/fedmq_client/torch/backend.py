@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedmq_client.interfaces import TrainRequest
+from fedmq_client.interfaces import PrivateSteps, TrainRequest
 from fedmq_client.torch.fedfa import FedFA
 from fedmq_client.torch.image_augmentation import augment_images
 from fedmq_client.torch.own_optimizer import OwnOptimizer
 from fedmq_client.torch.vector import TensorVector
 from fedmq_client.training.batches import Uniform
 from fedmq_client.training.logit_offset import log_prior
+from fedmq_client.training.noise import noisy_mean
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.tensors.packing import Array, Tensors
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.modes import train_mode
 from fedmq_shared.torch.notices import warn_once
+from fedmq_shared.torch.state import from_stored
 
 
 class TorchBackend:
@@ -47,9 +49,9 @@ class TorchBackend:
         if network.task.optimizer or network.task.optimiser or network.task.step:
             self.own_optimizer = OwnOptimizer(network, self.anchor, request)
         if request.private:
-            from fedmq_client.torch.private import PrivateGradients  # it needs the privacy extra
+            from fedmq_client.torch.private import ExampleGradients  # it needs the privacy extra
 
-            self._private = PrivateGradients(network, data, request.private, self._read)
+            self._private = ExampleGradients(network, data)
 
     @property
     def own_step(self) -> Callable[[Array], None] | None:
@@ -67,8 +69,13 @@ class TorchBackend:
         found = torch.autograd.grad(loss, self._network.trained, materialize_grads=True)
         return TensorVector([gradient.to_dense() for gradient in found])
 
-    def private_gradient(self, rows: Array, uniform: Uniform) -> TensorVector:
-        return TensorVector(self._private.noisy_mean(rows, uniform))
+    def private_gradient(self, rows: Array, plan: PrivateSteps, uniform: Uniform) -> TensorVector:
+        layout, clipped = self._network.layout, self._private.clipped(rows, self._read)
+        mean = noisy_mean(clipped, uniform(layout.size), plan, len(self._data))
+        pairs = zip(layout.split(mean).values(), self._network.trained, strict=True)
+        return TensorVector(
+            [from_stored(torch.tensor(part), like).to(like) for part, like in pairs]
+        )
 
     def finish(self) -> tuple[Array, Tensors]:
         has_stepped = self.own_optimizer and self.own_optimizer.has_stepped

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fedmq_client.interfaces import Accountant, Evaluation, TrainRequest
+from fedmq_client.interfaces import Evaluation, TrainRequest
 from fedmq_client.torch.backend import TorchBackend
 from fedmq_client.torch.fedfa import FedFA
 from fedmq_client.training.fedfa import FeatureStatistics
@@ -24,6 +24,8 @@ from fedmq_shared.torch.task import Task
 
 class TorchTrainer(LocalTrainer):
     """Trains and scores a task's model on one device's data."""
+
+    engine = "PyTorch"
 
     def __init__(self, task: Task, data: Dataset, device: str) -> None:
         super().__init__()
@@ -51,8 +53,8 @@ class TorchTrainer(LocalTrainer):
         outputs = main_output(self._network.outputs(inputs))
         return outputs.shape[self._network.class_axis(outputs, labels)] if outputs.ndim > 1 else 1
 
-    def open_accountant(self) -> Accountant:
-        return open_accountant(self._network, self._data)
+    def check_private(self) -> None:
+        check_private(self._network, self._data)
 
     def initial_weights(self, seed: int) -> Weights:
         return TorchModel(self._task, seed, "cpu", self._data).read()
@@ -108,11 +110,10 @@ class TorchTrainer(LocalTrainer):
         return self._stages[layers]
 
 
-def open_accountant(network: TorchModel, sample: Dataset | None) -> Accountant:
-    """The privacy accountant. Raises `InputError` unless this model can be trained by DP-SGD."""
+def check_private(network: TorchModel, sample: Dataset | None) -> None:
+    """Raise `InputError` unless this model can be trained by DP-SGD."""
     try:
         from fedmq_client.torch import private
     except ImportError:
         raise InputError("A privacy budget needs its extra: pip install '.[privacy]'.") from None
     private.check_private(network, sample)
-    return private.RenyiAccountant()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fedmq_client.interfaces import TrainRequest, TrainResult
+from fedmq_client.interfaces import PrivateSteps, TrainRequest, TrainResult
 from fedmq_client.training.batches import Uniform, batches, poisson_batches, uniform_from
 from fedmq_client.training.fedfa import FeatureStatistics, log_no_stages
 from fedmq_client.training.optimizers import OPTIMIZERS, Optimizer, V
@@ -37,7 +37,7 @@ class Backend(Protocol[V]):
     def gradient(self, rows: Array) -> V:
         """Of the batch's mean loss, with the logit offset and FedFA."""
 
-    def private_gradient(self, rows: Array, uniform: Uniform) -> V:
+    def private_gradient(self, rows: Array, plan: PrivateSteps, uniform: Uniform) -> V:
         """The mean of each example's clipped gradient, with noise made from `uniform`."""
 
     def finish(self) -> tuple[Array, Tensors]:
@@ -81,7 +81,7 @@ class LocalTrainer(ABC):
             if request.cancelled.is_set():
                 break
             if request.private:
-                optimizer.step(backend.private_gradient(rows, uniform))
+                optimizer.step(backend.private_gradient(rows, request.private, uniform))
             elif backend.own_step:
                 backend.own_step(rows)
             else:

@@ -19,8 +19,8 @@ from fedmq.reporting.tabulate import markdown, mean_and_std
 from fedmq_client.interfaces import TrainRequest
 from fedmq_client.session.privacy import PrivacyAccount
 from fedmq_client.session.privacy_store import PrivacyStore
-from fedmq_client.torch.private.gradients import CLIPPING_NORM
 from fedmq_client.torch.trainer import TorchTrainer
+from fedmq_client.training.noise import CLIPPING_NORM
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import ArrayDataset
@@ -146,7 +146,7 @@ def lower_bound(settings: Settings, seed: int, has_noise: bool) -> float:
         lambda: torch.nn.Linear(CANARIES, 1, bias=False), lambda out, _: -10 * out.mean()
     )
     trainer = TorchTrainer(task, data, "cpu")
-    account = PrivacyAccount(settings.privacy_budget, PrivacyStore(), trainer.open_accountant)
+    account = PrivacyAccount(settings.privacy_budget, PrivacyStore(), trainer.check_private)
     plan = account.plan(len(data), settings.config, settings.rounds)
     assert plan
     plan = plan._replace(noise_multiplier=plan.noise_multiplier * has_noise)

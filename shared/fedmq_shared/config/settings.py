@@ -265,7 +265,9 @@ class Training(Group):
         "sgd, adam, muon, or auto: muon for recurrent, attention and LoRA models, and sgd for the "
         "rest. A --learning-rate or --momentum without it means sgd.",
     )
-    learning_rate: float = about(0.03, "The first round's learning rate; 0.003 for adam.", ge=1e-12, le=1e6)
+    learning_rate: float = about(
+        0.03, "The first round's learning rate; 0.003 for adam.", ge=1e-12, le=1e6
+    )
     final_rate: Share = about(
         0.3, "The last round's learning rate, as a share of the first's. It falls by cosine decay."
     )
@@ -305,7 +307,7 @@ class Privacy(Group):
     epsilon: Annotated[float, Field(ge=0.1, le=1000)] | None = about(
         None,
         "The privacy budget ε of each device, over all runs. A device keeps its own until it is"
-        " given none. It needs the privacy extra.",
+        " given none. With PyTorch it needs the privacy extra.",
     )
     delta: float = about(1e-5, "The δ that goes with --epsilon.", ge=1e-12, le=0.01)
 

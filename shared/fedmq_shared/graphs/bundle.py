@@ -7,6 +7,7 @@ its random numbers as `noise/N`. An input that a graph does not use is left out.
   `buffer/NAME` for each buffer that a step changes.
 - `fedfa` is `training` with FedFA. For stage N it takes `redraw/N`, `means/N` and `divisor/N`, and
   gives `moments/N`. With alignment it takes `target` and `aligned`, and gives `histogram`.
+- `per_example` is `training` for a batch of one, with no offset. DP-SGD uses only its `gradient`.
 - `evaluation` gives `outputs` and the mean `loss`.
 """
 
@@ -24,7 +25,7 @@ from fedmq_shared.scores import ScoreRule
 from fedmq_shared.tensors.layout import Layout, Slot
 from fedmq_shared.tensors.packing import MAX_DIMENSIONS, Array
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 4 * 2**20
 MAX_UNPACKED_BYTES = 16 * 2**20
 
@@ -86,10 +87,12 @@ class Bundle(Struct, frozen=True, kw_only=True):
     fedfa: Graph | None
     stages: tuple[FeatureShape, ...]
     aligns: bool
+    per_example: Graph | str  # or why there is none
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for graph in (self.training, self.evaluation, self.fedfa) if graph]
+        fields = self.training, self.evaluation, self.fedfa, self.per_example
+        return [graph for graph in fields if isinstance(graph, Graph)]
 
     def feed_bytes(self, graph: Graph) -> int:
         """About how much a step's batch and random numbers take."""

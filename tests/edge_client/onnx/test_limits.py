@@ -86,8 +86,8 @@ def test_a_forbidden_graph_is_refused_with_the_cause(bundle, edit, cause):
         (bytes(2**22 + 1), "over 4 MiB"),
         (zstandard.compress(bytes(2**24 + 1)), "over 16 MiB"),
         (b"text", "decompressed"),
-        (zstandard.compress(b"\x81\xa6format\x01"), "missing required field"),
-        (zstandard.compress(b"\x81\xa6format\x02"), "upgrade"),
+        (zstandard.compress(b"\x81\xa6format\x02"), "missing required field"),
+        (zstandard.compress(b"\x81\xa6format\x03"), "upgrade"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -138,7 +138,7 @@ def test_one_longer_example_moves_the_sum_by_no_more_than_the_clipping_norm(labe
     usual, sums = [example(5, 1) for _ in range(100)], []
     for items in (usual, [*usual, example(200, 0)]):
         trainer = TorchTrainer(task, as_dataset(items, "the data", task), "cpu")
-        trainer.open_accountant()
+        trainer.check_private()
         sums.append(len(items) * delta_of(trainer, PrivateSteps(0.0, 1.0, 1)))
     assert 0.01 < np.linalg.norm(sums[0] - sums[1]) <= 1.001
 
@@ -147,7 +147,7 @@ def test_an_embedding_that_changes_itself_is_refused():
     task = Task(lambda: nn.Sequential(nn.Embedding(4, 2, max_norm=1.0), nn.Flatten()))
     data = as_dataset((torch.ones(4, 1, dtype=int), torch.arange(4) % 2), "the data", task)
     with pytest.raises(InputError, match="max_norm"):
-        TorchTrainer(task, data, "cpu").open_accountant()
+        TorchTrainer(task, data, "cpu").check_private()
 
 
 def test_a_run_cannot_choose_what_a_device_with_its_own_budget_sends_as_classes(tmp_path):

@@ -16,7 +16,6 @@ from support import cli
 from fedmq import InputError
 from fedmq_client.interfaces import PrivateSteps
 from fedmq_client.runtime.app import open_device
-from fedmq_client.runtime.joining import join
 from fedmq_client.session.privacy_store import FILE, PrivacyStore
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.loading import resolve
@@ -135,12 +134,6 @@ def test_the_owners_budget_stays_until_it_is_lifted(tmp_path):
     assert budget_of(epsilon=3) == budget_of(out=tmp_path / "a") == (3, 1e-7)
     assert budget_of(epsilon="none") is None
     assert budget_of(out=tmp_path / "b") is None
-
-
-def test_the_small_client_refuses_to_start_under_a_kept_budget():
-    budget_of(epsilon=2)
-    with pytest.raises(InputError, match="lift the budget with --epsilon none"):
-        join(resolve({"broker": "mqtt://127.0.0.1:1", "name": "pi"}))
 
 
 def test_lifting_a_budget_elsewhere_lifts_no_other(tmp_path, monkeypatch):

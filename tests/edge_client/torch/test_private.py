@@ -85,7 +85,7 @@ MODELS = {
 def private_delta(task, data, steps=1):
     """With no noise, and every example in every step."""
     trainer = TorchTrainer(task, data, "cpu")
-    trainer.open_accountant()
+    trainer.check_private()
     asked = request(trainer.initial_weights(0), momentum=0, augment="none")
     plan = PrivateSteps(0.0, 1.0, steps)
     return trainer.train(replace(asked, learning_rate=1.0, private=plan)).delta
@@ -133,4 +133,4 @@ def remembering(layer, x):
 )
 def test_a_model_that_has_no_gradient_for_one_example_alone_is_refused(model, cause):
     with pytest.raises(InputError, match=cause):
-        TorchTrainer(Task(partial(Net, *model)), blobs(COUNT), "cpu").open_accountant()
+        TorchTrainer(Task(partial(Net, *model)), blobs(COUNT), "cpu").check_private()

@@ -61,7 +61,8 @@ def direction_by_svd(velocity):
 
 @pytest.mark.parametrize("vector", [flat, in_one_tensor])
 @pytest.mark.parametrize(
-    ("shape", "rms"), [((), 0.2), ((7,), 0.2), ((9, 4), 0.2), ((3, 100), 0.1), ((5, 4, 4, 4), 0.125)]
+    ("shape", "rms"),
+    [((), 0.2), ((7,), 0.2), ((9, 4), 0.2), ((3, 100), 0.1), ((5, 4, 4, 4), 0.125)],
 )
 def test_muon_steps_along_the_orthogonalised_momentum(vector, shape, rms):
     weights, velocity, expected = torch.zeros(shape), 0, 0

@@ -33,7 +33,10 @@ def normed():
         (lambda: beside(frozen(nn.Linear(8, 8)), nn.Linear(8, 2)), "sgd"),
         (lambda: beside(nn.Linear(9, 8), nn.Linear(9, 2), nn.Linear(2, 8)), "sgd"),
         (lambda: beside(frozen(nn.Linear(9, 8)), nn.Linear(9, 2), nn.Linear(2, 8)), "muon"),
-        (lambda: beside(frozen(nn.Conv1d(4, 8, 3)), nn.Conv1d(4, 2, 3), nn.Conv1d(2, 8, 1)), "muon"),
+        (
+            lambda: beside(frozen(nn.Conv1d(4, 8, 3)), nn.Conv1d(4, 2, 3), nn.Conv1d(2, 8, 1)),
+            "muon",
+        ),
         (lambda: nn.GRU(3, 4), "muon"),
         (lambda: nn.LSTMCell(3, 4), "muon"),
         (lambda: nn.MultiheadAttention(4, 2), "muon"),
@@ -41,7 +44,9 @@ def normed():
 )
 def test_auto_goes_by_the_layers_and_their_shapes(model, expected):
     assert optimizer_for(TorchModel(Task(model), 0, "cpu", None)) == expected
-    assert optimizer_for(TorchModel(Task(model, optimizer=torch.optim.Adam), 0, "cpu", None)) == "sgd"
+    assert (
+        optimizer_for(TorchModel(Task(model, optimizer=torch.optim.Adam), 0, "cpu", None)) == "sgd"
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-"""DP-SGD, with Opacus. Importing this needs the privacy extra."""
+"""DP-SGD's gradients for each example, with Opacus. Importing this needs the privacy extra."""
 
-from fedmq_client.torch.private.accountant import RenyiAccountant
 from fedmq_client.torch.private.checks import check_private
-from fedmq_client.torch.private.noise import PrivateGradients
+from fedmq_client.torch.private.gradients import ExampleGradients
 
-__all__ = ["PrivateGradients", "RenyiAccountant", "check_private"]
+__all__ = ["ExampleGradients", "check_private"]

@@ -1,7 +1,9 @@
 """Each example's own gradient, and their sum once each is clipped."""
 
 import copy
+import math
 import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,14 +14,16 @@ from opacus import GradSampleModule
 from torch import Tensor, nn
 
 from fedmq_client.torch.private.batches import Batch, unpadded
+from fedmq_client.training.noise import CLIPPING_NORM
 from fedmq_shared.dataset import Dataset
+from fedmq_shared.tensors.packing import Array
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.nested import map_leaves
 from fedmq_shared.torch.process import all_seeded
 from fedmq_shared.torch.state import as_real
 
-CLIPPING_NORM = 1.0
+MAX_BATCH_VALUES = 2**23  # of the gradients of each example that are held at once
 TOLERANCE = 1e-3  # of the examples' norms, by which their sum may differ from autograd's
 
 # Opacus hooks the first layer too, whose input needs no gradient.
@@ -37,6 +41,7 @@ class ExampleGradients:
 
     def __init__(self, network: TorchModel, data: Dataset) -> None:
         self._network = network
+        self._data = data
         self._hooked: TorchModel | None = None
         with suppress(Exception), all_seeded(0):  # Opacus raises many kinds of error
             hooked = _hooked_copy(network)
@@ -44,6 +49,13 @@ class ExampleGradients:
                 for batch in unpadded(data, partial(read_batch, data), np.zeros(size, int)):
                     _by_hooks(hooked, batch)
             self._hooked = hooked
+
+    def clipped(self, rows: Array, read: Callable[[Array], tuple[Any, Any]]) -> Iterator[Array]:
+        """The clipped gradients of these rows, summed in parts that fit in memory."""
+        parts = math.ceil(len(rows) * self._network.layout.size / MAX_BATCH_VALUES)
+        for part in np.array_split(rows, max(parts, 1)):
+            for batch in unpadded(self._data, read, part):
+                yield self.clipped_sum(batch).numpy(force=True)
 
     def clipped_sum(self, batch: Batch) -> Tensor:
         """The sum as one vector, which no example moves by more than the clipping norm."""
