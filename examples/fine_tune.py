@@ -26,8 +26,7 @@ def model() -> torch.nn.Module:
 labels = torch.arange(192) % 2
 images = torch.randn(192, 3, 32, 32) + (2 * labels - 1).view(-1, 1, 1, 1)
 validation, *shards = random_split(TensorDataset(images, labels), [64] * 3)
-task = fedmq.Task(model, optimizer=torch.optim.Adam)
 result = fedmq.simulate(
-    task, clients=shards, validation=validation, rounds=5, learning_rate=0.003, momentum=0
+    fedmq.Task(model), clients=shards, validation=validation, rounds=5, optimizer="adam"
 )
 print(result, "after", result.summary["bytes_up"] + result.summary["bytes_down"], "bytes")

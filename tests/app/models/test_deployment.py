@@ -212,6 +212,7 @@ def test_images_are_shifted_and_flipped_each_by_itself():
         ("sensor_table", "A shaking fan is worn"),
         ("forecast", "south house will be at 2[5-8] °C"),
         ("anomalies", r"line 1[23]\d\d; its anomaly flag is 1"),
+        ("lora", r"before: [1-4]?\d%; after: (9\d|100)%"),
         ("fine_tune", r"accuracy=(0\.9|1\.0).* after \d{5} bytes"),
     ],
 )
