@@ -155,9 +155,11 @@ def _stored(settings: Settings) -> _RunAbove | None:
     if not (file := settings.out / UPSTREAM_FILE).is_file():
         return None
     try:
-        stored = json.loads(file.read_bytes())
+        stored = json.loads(file.read_bytes())  # format 2 names no optimizer
         return _RunAbove(
-            bytes.fromhex(stored["run"]), dict(stored["recipe"]), load_schema(settings.out)
+            bytes.fromhex(stored["run"]),
+            {"optimizer": "sgd", **stored["recipe"]},
+            load_schema(settings.out),
         )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{file} is damaged. Remove it, and the site will ask again.") from None

@@ -65,6 +65,9 @@ class OnnxModel:
             return
         if _squeezed(labels) != _squeezed(bundle.labels) or not _converts(labels, bundle.labels):
             raise _misfit(data, f"labels of {bundle.labels}", str(labels))
+
+    def check_classes(self, data: Dataset) -> None:
+        bundle = self.bundle
         if bundle.classes and data.has_plain_labels:
             found = np.setdiff1d(data.labels, bundle.score.ignored if bundle.score else ())
             if len(found) and not 0 <= found[0] <= found[-1] < bundle.classes:

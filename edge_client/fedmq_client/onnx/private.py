@@ -11,6 +11,7 @@ from fedmq_client.training.batches import Uniform
 from fedmq_client.training.noise import CLIPPING_NORM
 from fedmq_shared.errors import InputError, OutOfMemory, PeerError
 from fedmq_shared.graphs.bundle import Bundle, Graph
+from fedmq_shared.graphs.inspection import check_fixed_shapes
 from fedmq_shared.tensors.packing import Array, Tensors
 
 
@@ -20,6 +21,8 @@ def example_graph(bundle: Bundle) -> Graph:
             f"The run's model cannot be trained privately: {bundle.per_example:.300}. "
             "The aggregator needs another, such as --model scatternet or mlp."
         )
+    # Examples share one pool of memory, so one that took more could make the others fail.
+    check_fixed_shapes(bundle.per_example.onnx)
     return bundle.per_example
 
 

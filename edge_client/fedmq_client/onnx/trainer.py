@@ -25,8 +25,11 @@ class OnnxTrainer(LocalTrainer):
 
     engine = "onnxruntime"
 
-    def __init__(self, bundle: bytes, data: Dataset, *, threads: int | None) -> None:
+    def __init__(
+        self, bundle: bytes, data: Dataset, *, threads: int | None, is_private: bool = False
+    ) -> None:
         super().__init__()
+        self._is_private = is_private
         self._model = OnnxModel(bundle, threads)
         self._bundle, self.layout = self._model.bundle, self._model.layout
         self.use(data)
@@ -37,6 +40,8 @@ class OnnxTrainer(LocalTrainer):
 
     def use(self, data: Dataset) -> None:
         self._model.check_fits(data)
+        if not self._is_private:  # or a refusal would tell the aggregator of one row's label
+            self._model.check_classes(data)
         self._data = data
         self.class_counts = data.class_counts
 
@@ -58,6 +63,7 @@ class OnnxTrainer(LocalTrainer):
     def evaluate(self, weights: Weights, data: Dataset) -> Evaluation:
         """The score is NaN if it is the task's own metric, which only the aggregator can run."""
         self._model.check_fits(data)
+        self._model.check_classes(data)
         outputs, labels, losses = zip(*self._evaluated(weights, data), strict=True)
         loss, rule = -finite(-sum(losses) / len(data)), self._bundle.score
         if rule is None or rule.metric == "score":

@@ -105,7 +105,9 @@ class _Device:
         else:
             fetching = GraphClient(run)
             self._exchange(fetching, "fetching the model")
-            trainer = OnnxTrainer(fetching.bundle, data, threads=settings.threads)
+            trainer = OnnxTrainer(
+                fetching.bundle, data, threads=settings.threads, is_private=bool(settings.epsilon)
+            )
             make_graph = trainer.graph_for
         keeper = FinalModelKeeper(trainer.layout, settings.out, (settings, schema), make_graph)
         profile, holdout = profile_of(settings), settings.holdout

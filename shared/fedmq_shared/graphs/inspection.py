@@ -18,6 +18,13 @@ _OPERATORS = """
     Sign Sin Sinh Slice Softmax Sqrt Sub Tan Tanh Transpose Where Xor
 """
 OPERATORS = frozenset(_OPERATORS.split())
+# The inputs whose values set the shape of an operator's result.
+_SHAPE_INPUTS = {
+    **dict.fromkeys((b"Expand", b"Reshape"), (1,)),
+    **dict.fromkeys((b"ReduceMax", b"ReduceMean", b"ReduceMin", b"ReduceSum"), (1,)),
+    b"Pad": (1, 3),
+    b"Slice": (1, 2, 3, 4),
+}
 _ELEMENT_TYPES = (1, 2, 6, 7, 9, 11)  # float32, uint8, int32, int64, bool and float64
 
 # For each message of onnx.proto, the fields that are allowed: their numbers, and what they hold.
@@ -48,6 +55,25 @@ _REFUSED_BY_NAME = {
 def inspect_graph(model: bytes) -> int:
     """Refuse the graph unless all of it is allowed. Returns its number of nodes."""
     return _inspect("model", memoryview(model))
+
+
+def check_fixed_shapes(model: bytes) -> None:
+    """Refuse a graph whose shapes, and so whose memory, can depend on the values that it is fed."""
+    graph = memoryview(b"".join(_all(memoryview(model), 7)))  # protobuf merges repeats thus
+    constants = {name for tensor in _all(graph, 5) for name in _all(tensor, 8)[-1:]}
+    constants -= {name for fed in _all(graph, 11) for name in _all(fed, 1)}
+    constants -= {name for node in _all(graph, 1) for name in _all(node, 2)}
+    for node in _all(graph, 1):
+        places = {at for operator in _all(node, 4) for at in _SHAPE_INPUTS.get(operator, ())}
+        for at, name in enumerate(_all(node, 1)):
+            if name and at in places and name not in constants:
+                raise _refusal("a shape that depends on its inputs")
+
+
+def _all(message: bytes | memoryview, field: int) -> list[bytes]:
+    """Every run of bytes that a message holds in this field."""
+    found = (value for number, value in _fields(memoryview(message)) if number == field)
+    return [bytes(value) for value in found if not isinstance(value, int)]
 
 
 def _inspect(kind: str, message: memoryview) -> int:

@@ -141,3 +141,17 @@ def test_a_graph_that_runs_on_nothing_is_reported():
     )
     with pytest.raises(PeerError, match="does not run"):
         delta_of(trainer, Weights(np.zeros(21, np.float32), {}), NO_NOISE)
+
+
+def test_a_graph_whose_memory_depends_on_the_example_is_refused(bundle):
+    nodes = [("ArgMax", "example", "size", {}), ("Expand", "example size", "gradient", {})]
+    with pytest.raises(PeerError, match="shape that depends"):
+        trainer_with(bundle, marked([1, 2]), *nodes).check_private()
+
+
+def test_under_its_owners_budget_no_label_makes_a_device_refuse():
+    graphs = export_graphs(LINEAR, blobs(9), CONFIG, fedfa=False)
+    odd = blobs(9).with_labels(np.arange(9))
+    with pytest.raises(InputError, match="classes from 0 to 2"):
+        OnnxTrainer(graphs, odd, threads=1)
+    assert OnnxTrainer(graphs, odd, threads=1, is_private=True).examples == 9
