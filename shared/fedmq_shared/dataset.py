@@ -22,6 +22,11 @@ class Dataset(ABC):
     name = "the data"
     has_plain_labels = True
     """False if labels are absent, nested or of varying shape. `labels` then holds zeros."""
+    draws: Array | None = None
+    """For data that may grow: the least and the greatest draw, from 0 to 1, of each example's rows.
+
+    A holdout of some share has the rows whose draws are below it.
+    """
 
     def __init__(self, labels: Array) -> None:
         self.is_regression = labels.dtype.kind == "f"

@@ -1,6 +1,6 @@
 """The files from which a trained model can be built again, in a run's or a client's folder."""
 
-from contextlib import suppress
+import logging
 from pathlib import Path
 
 from fedmq_shared import storage
@@ -11,6 +11,8 @@ from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.schema import Schema
 from fedmq_shared.storage import replacing
 from fedmq_shared.tensors.layout import Layout, Weights
+
+log = logging.getLogger("fedmq")
 
 MODEL_FILE = "model.safetensors"
 GRAPH_FILE = "graph.onnx"
@@ -82,3 +84,27 @@ def load_schema(folder: Path | None) -> Schema | None:
         return Schema.unpack(file.read_bytes())
     except (PeerError, OSError) as error:
         raise InputError(f"Cannot read {file}: {error}. Restore it from a copy.") from None
+
+
+def with_scaling_of(weights: Path | None, schema: Schema) -> Schema:
+    """The schema with the scaling that `weights` were trained with, if they are a run's."""
+    if weights is None:
+        return schema
+    if exported := storage.read_notes(weights).get("fedmq"):
+        try:
+            return _rescaled(schema, Schema.unpack(exported.encode()), weights)
+        except PeerError as error:
+            raise InputError(f"Cannot read {weights}: {error}. Export it again.") from None
+    theirs = load_schema(weights.parent) if weights.name == MODEL_FILE else None
+    return _rescaled(schema, theirs, weights) if theirs else schema
+
+
+def _rescaled(schema: Schema, theirs: Schema, weights: Path) -> Schema:
+    is_alike = (theirs.kind, theirs.shape[0]) == (schema.kind, schema.shape[0])
+    if not is_alike or None in theirs.places_in(schema.columns):
+        log.warning("%s was trained on other inputs, so their scaling is not taken over.", weights)
+        return schema
+    keys = ["columns", "mean", "spread", "is_scaled"]
+    if (theirs.label, theirs.horizon) == (schema.label, schema.horizon) and not schema.classes:
+        keys += ["label_mean", "label_spread", "change"]
+    return schema.model_copy(update={key: getattr(theirs, key) for key in keys})

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import median_high
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -19,7 +20,8 @@ from fedmq_shared.protocol.binary import Buffer
 
 MAX_BYTES = 2**19
 MAX_CLASSES = 1000
-TABLE_RULES = 2
+TABLE_RULES = 3
+_MAX_SPREADS = 100
 UNNAMED = ""
 """The only class of a device whose labels are classes, but that may name none of them."""
 
@@ -83,6 +85,28 @@ def all_columns(tables: Sequence[Sequence[str]], categories: Sequence[str]) -> t
     return (*plain, *(words[key] for key in sorted(words) if category_of(key, categories)))
 
 
+def places_in(wanted: Sequence[str], columns: Sequence[str]) -> list[int | None]:
+    """The index in `columns` of each that is `wanted`, or None if it is absent.
+
+    Serial numbers may differ where each side has only one such column.
+    """
+    places = {column_key(name): place for place, name in enumerate(columns)}
+    short = {short_key(name): place for place, name in enumerate(columns)}
+    counts = Counter(map(short_key, [*wanted, *columns]))
+    short = {key: place for key, place in short.items() if counts[key] == 2}
+    return [places.get(column_key(name), short.get(short_key(name))) for name in wanted]
+
+
+def fill_steps(window: int) -> list[np.ndarray]:
+    """How a forecast's window is filled: at each step, an empty cell takes the one at this index.
+
+    That gives it the last reading before it or, at the window's start, the first.
+    """
+    shifts = [2**power for power in range((window - 1).bit_length())]
+    places = np.arange(window)
+    return [(places + sign * shift).clip(0, window - 1) for sign in (-1, 1) for shift in shifts]
+
+
 class Schema(BaseModel):
     """The names, shape and scaling of a model's inputs and outputs."""
 
@@ -105,7 +129,11 @@ class Schema(BaseModel):
     categories: tuple[_Name, ...] = ()
     """A table's columns of words. `columns` has a one-hot `category=word` for each word."""
     horizon: int = Field(default=0, ge=0, le=10**9)
-    """How many rows after an input its label lies, in a forecast."""
+    """How many steps after an input its label lies, in a forecast."""
+    step: Annotated[float, Field(gt=0)] | None = None
+    """The seconds in a forecast's step. Without them, a step is a row."""
+    change: Annotated[float, Field(ge=0, le=1e30)] | None = None
+    """The root mean square of a forecast's label less its last value, if it starts from that."""
     task: Literal["supervised", "anomaly"] = "supervised"
     threshold: _Number | None = None
     """The anomaly score above which an example is flagged, once a run has agreed on it."""
@@ -115,7 +143,8 @@ class Schema(BaseModel):
     """The version of the rules that chose a table's columns and ordered its rows.
 
     Rules 2 see a time in several columns, a file that runs backwards, an hour, a list, and more
-    words for no reading. A stored run moves to them when it resumes.
+    words for no reading. Rules 3 see gaps, series and glitches. A stored run moves to
+    today's when it resumes.
     """
 
     @model_validator(mode="after")
@@ -144,14 +173,23 @@ class Schema(BaseModel):
     def outputs(self) -> int:
         return math.prod(self.shape) if self.task == "anomaly" else len(self.classes) or 1
 
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The columns as --features names them."""
+        return tuple(dict.fromkeys(category_of(c, self.categories) or c for c in self.columns))
+
     def without_scaling(self) -> "Schema":
         """The names and the shape alone."""
         blank = {"mean": (0.0,) * len(self.mean), "spread": (1.0,) * len(self.spread), "count": 1}
-        labels = {"label_mean": 0.0, "label_spread": 1.0}
+        labels = {
+            "label_mean": 0.0,
+            "label_spread": 1.0,
+            "change": None if self.change is None else 1.0,
+        }
         return self.model_copy(update=blank | labels | {"is_scaled": False})
 
     @property
-    def has_first_rules(self) -> bool:
+    def has_earlier_rules(self) -> bool:
         """Whether this is a stored run's table, as earlier rules than today's read it."""
         return self.kind == "table" and self.table_rules < TABLE_RULES
 
@@ -161,23 +199,18 @@ class Schema(BaseModel):
         mean, spread = (np.reshape(part, along).astype("f4") for part in (self.mean, self.spread))
         return mean, np.where(spread > 1e-7 * np.abs(mean), spread, np.float32(1))
 
+    def fill_steps(self) -> list[np.ndarray]:
+        return fill_steps(self.shape[-1]) if self.horizon and self.shape[1:] else []
+
     def places_in(self, columns: Sequence[str]) -> list[int | None]:
-        """The index in `columns` of each of the schema's columns, or None if it is absent.
-
-        Serial numbers may differ where each side has only one such column.
-        """
-        places = {column_key(name): place for place, name in enumerate(columns)}
-        short = {short_key(name): place for place, name in enumerate(columns)}
-        counts = Counter(map(short_key, [*self.columns, *columns]))
-        short = {key: place for key, place in short.items() if counts[key] == 2}
-        return [places.get(column_key(name), short.get(short_key(name))) for name in self.columns]
+        return places_in(self.columns, columns)
 
 
-def agreed(schemas: Mapping[str, Schema]) -> Schema:
+def agreed(schemas: Mapping[str, Schema], *, first_decides: bool = False) -> Schema:
     """Merges schemas, given by their owners' names, into the federation's.
 
-    The first sets the spelling and order. Columns that some lack are left out, and a category
-    that all have gets the words of all.
+    The first sets the spelling and order. It or else the majority decides on the columns, and on
+    whether the labels are classes. A category gets the words of all.
     """
     (first_owner, first), parts = next(iter(schemas.items())), list(schemas.values())
     free = int(first.kind == "table")
@@ -191,54 +224,72 @@ def agreed(schemas: Mapping[str, Schema]) -> Schema:
             raise InputError(f"{owner} and {first_owner} need the same --horizon.")
         if schema.task != first.task:
             raise InputError(f"{owner} and {first_owner} need the same --task.")
+    names = _chosen_columns(parts, first_decides=first_decides)
     categories = [
-        name
-        for name in first.categories
-        if all(column_key(name) in map(column_key, part.categories) for part in parts)
+        n for n in names if any(short_key(n) in map(short_key, p.categories) for p in parts)
     ]
-    columns = all_columns([part.columns for part in parts], categories)
-    words = tuple(name for name in columns if category_of(name, categories))
-    places = [first.places_in(part.columns) for part in parts]
-    common = [
-        at
-        for at, name in enumerate(first.columns)
-        if all(row[at] is not None for row in places) and not category_of(name, categories)
-    ]
-    if free and not (common or words):
+    common = [name for name in names if name not in categories]
+    columns = all_columns([common, *(part.columns for part in parts)], categories)
+    if free and not columns:
         raise InputError("The devices' tables have no feature in common. Name the columns alike.")
-    picks = [[row[at] for at in common] if free else slice(None) for row in places]
-    moments = [
-        np.broadcast_to([part.mean, part.spread], (2, *part.shape[:1]))[:, pick]  # type: ignore[index]
-        for part, pick in zip(parts, picks, strict=True)
-    ]
     is_scaled = any(part.is_scaled for part in parts)
-    counts = [part.count * (part.is_scaled or not is_scaled) for part in parts]
-    mean, spread = _pooled(np.array(moments), counts)
+    counts = np.array([part.count * (part.is_scaled or not is_scaled) for part in parts], float)
+    mean, spread = _pooled(np.array([_moments(part, common) for part in parts]), counts)
     label_mean, label_spread = _pooled(
-        np.array([[part.label_mean, part.label_spread] for part in parts]), counts
+        np.array([[[part.label_mean], [part.label_spread]] for part in parts]), counts
     )
+    classes, words = _all_classes(parts, first_decides=first_decides), len(columns) - len(common)
+    changes = np.array([[[0], [np.nan if p.change is None else p.change]] for p in parts])
+    steps = [part.step for part in parts if part.step]
     return Schema(
         kind=first.kind,
-        shape=(len(common) + len(words), *first.shape[1:]) if free else first.shape,
-        columns=(*(first.columns[at] for at in common), *words),
+        shape=(len(columns), *first.shape[1:]) if free else first.shape,
+        columns=columns,
         label=first.label,
-        classes=_all_classes(parts),
-        mean=(*mean.tolist(), *[0.0] * len(words)),
-        spread=(*spread.clip(max=1e30).tolist(), *[1.0] * len(words)),
-        label_mean=float(label_mean),
-        label_spread=min(float(label_spread), 1e30),
-        count=min(sum(counts), 10**12),
+        classes=classes,
+        mean=(*mean.tolist(), *[0.0] * words),
+        spread=(*spread.tolist(), *[1.0] * words),
+        label_mean=label_mean.item(),
+        label_spread=label_spread.item(),
+        count=min(int(counts.sum()), 10**12),
         categories=tuple(categories),
         horizon=first.horizon,
+        step=(first_decides and first.step) or (median_high(steps) if steps else None),
+        change=None
+        if classes or np.isnan(changes[:, 1]).all()
+        else _pooled(changes, counts)[1].item(),
         task=first.task,
         is_scaled=is_scaled,
         table_rules=TABLE_RULES,
     )
 
 
-def _all_classes(parts: Sequence[Schema]) -> tuple[str, ...]:
-    """The classes that any part has, or none if the labels of some part are measurements."""
-    if not all(part.classes for part in parts):
+def _chosen_columns(parts: Sequence[Schema], *, first_decides: bool) -> list[str]:
+    """The first part's features that any other has, or else those that most parts have."""
+    names: list[str] = []
+    for part in parts[:1] if first_decides else parts:
+        own = part.feature_names
+        names += [n for n, at in zip(own, places_in(own, names), strict=True) if at is None]
+    holders = sum(
+        np.not_equal(np.array(places_in(names, p.feature_names)), np.array(None)) for p in parts
+    )
+    needed = min(2, len(parts)) if first_decides else len(parts) // 2 + 1
+    return [name for name, count in zip(names, np.ravel(holders), strict=False) if count >= needed]
+
+
+def _moments(part: Schema, columns: Sequence[str]) -> np.ndarray:
+    """The means and standard deviations of these columns, with NaN for one that a part lacks."""
+    moments = np.broadcast_to([part.mean, part.spread], (2, part.shape[0]))
+    if part.kind != "table":
+        return moments
+    places = [-1 if place is None else place for place in places_in(columns, part.columns)]
+    return np.column_stack([moments, [np.nan, np.nan]])[:, places]
+
+
+def _all_classes(parts: Sequence[Schema], *, first_decides: bool) -> tuple[str, ...]:
+    """The classes that any part has, or none if the labels are measurements."""
+    voters = parts[:1] if first_decides else parts
+    if 2 * sum(bool(part.classes) for part in voters) <= len(voters):
         return ()
     classes = in_order(name for p in parts if p.classes != (UNNAMED,) for name in p.classes)
     if not classes:
@@ -251,8 +302,17 @@ def _all_classes(parts: Sequence[Schema]) -> tuple[str, ...]:
     return classes
 
 
-def _pooled(moments: np.ndarray, counts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of all rows, from those of each part."""
-    means, spreads = moments.swapaxes(0, 1)
-    mean = np.average(means, 0, counts)
-    return mean.clip(-1e30, 1e30), np.sqrt(np.average(spreads**2 + (means - mean) ** 2, 0, counts))
+def _pooled(moments: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation over all rows, from those of each part.
+
+    A part has no weight where it has NaN, or lies so far from most that its sensor must be broken.
+    """
+    means, spreads = np.ma.masked_invalid(moments).swapaxes(0, 1)
+    centre = np.ma.median(means, 0)
+    usual = np.ma.median(spreads + np.abs(means - centre), 0)
+    is_far = (usual > 0) & (spreads + np.abs(means - centre) > _MAX_SPREADS * usual)
+    weights = counts[:, None] * ~np.ma.filled(is_far, True)
+    total = np.maximum(weights.sum(0), 1)
+    mean = (weights * means.filled(0)).sum(0) / total
+    squares = (weights * (spreads**2 + (means - mean) ** 2).filled(0)).sum(0)
+    return mean.clip(-1e30, 1e30), np.sqrt(squares / total).clip(max=1e30)

@@ -254,14 +254,6 @@ def _digest(arrays: Tensors) -> str:
 
 def decoded(content: bytes, source: Path) -> str:
     """The text of the file `source`, with plain line ends and no byte-order mark."""
-    is_ascii = content.isascii() and b"\0" not in content  # with NUL, it may be UTF-16
-    text = content.decode() if is_ascii else _in_likeliest_encoding(content, source)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.rstrip("\0\x1a")
-
-
-def _in_likeliest_encoding(content: bytes, source: Path) -> str:
     match = charset_normalizer.from_bytes(
         content,
         # Given more code pages, it takes a lone é or ² among numbers for another alphabet's.
@@ -274,4 +266,4 @@ def _in_likeliest_encoding(content: bytes, source: Path) -> str:
     if match.encoding not in ("ascii", "utf_8", "utf_16"):
         message = "%s is read as %s. If its words come out garbled, save it as UTF-8."
         log.warning(message, source.name, match.encoding)
-    return str(match)
+    return str(match).replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")

@@ -27,7 +27,7 @@ from fedmq_shared.protocol.messages import (
     Recipe,
     RewardTerms,
 )
-from fedmq_shared.schema import Schema, category_of, short_key
+from fedmq_shared.schema import Schema, short_key
 
 log = logging.getLogger("fedmq")
 
@@ -112,7 +112,7 @@ class SchemaResponder:
 
 def _check_fit(client: str, payload: bytes | memoryview, schema: Schema) -> None:
     theirs = _unpacked(client, payload)
-    if theirs and not _inputs_of(schema).keys() <= _inputs_of(theirs).keys():
+    if theirs and not _inputs_of(schema).keys() & _inputs_of(theirs).keys():
         _warn_of_misfit(client, theirs, schema)
 
 
@@ -129,7 +129,7 @@ def _inputs_of(schema: Schema) -> dict[_Input, None]:
     kind = f"{schema.task} {schema.kind}"
     if schema.kind != "table":
         return {(kind, schema.shape, ""): None}
-    names = (category_of(name, schema.categories) or name for name in schema.columns)
+    names = schema.feature_names
     return {(kind, (*schema.shape[1:], schema.horizon), short_key(n)): None for n in names}
 
 

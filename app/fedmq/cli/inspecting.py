@@ -12,6 +12,7 @@ from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import check_output
 
+_SPELLING = ("decimal", "dates", "missing", "header")  # of a table's cells
 _RUN = click.argument("run", type=PATH)
 _MODEL = click.option(
     "--model", metavar="file.py:factory", help="Run this code, in place of the stored graph."
@@ -97,7 +98,7 @@ def export(run: Path, form: str | None, out: Path | None, model: str | None) -> 
     click.echo(f"Wrote {out}.")
 
 
-@click.command(params=[option_for(key, None) for key in ("group", "decimal", "missing", "header")])
+@click.command(params=[option_for(key, None) for key in ("group", *_SPELLING)])
 @_RUN
 @click.argument("file", type=PATH)
 @_MODEL
@@ -116,7 +117,7 @@ def predict(run: Path, file: Path, model: str | None, **reading: Any) -> None:
     check_output(Path("/dev/stdout"), file)
     deployed = saved.load_deployed(run, model)
     is_series = deployed.schema.shape[1:] or deployed.schema.horizon
-    kept = ("missing", "header", *(["group"] if is_series else []))
+    kept = (*_SPELLING, *(["group"] if is_series else []))
     as_trained = {key: v for key, v in read_toml(run / SETTINGS_FILE).items() if key in kept}
     with quietly():
         rows = predictions(deployed, file, **as_trained | given(reading))

@@ -30,6 +30,8 @@ class Deployed(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         scaled = (inputs - self.get_buffer("mean")) / self.get_buffer("std")
+        for sources in self.schema.fill_steps():
+            scaled = torch.where(scaled.isnan(), scaled[..., torch.from_numpy(sources)], scaled)
         scaled = scaled.masked_fill(scaled.isnan(), 0)
         outputs = main_output(self.model(scaled))
         if self.schema.task == "anomaly":

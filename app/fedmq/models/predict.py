@@ -51,7 +51,8 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
 
         window = schema.shape[1] if len(schema.shape) > 1 else None
         fixed = {"features": schema.columns, "window": window, "horizon": schema.horizon or None}
-        records, lines = read_unlabelled(file, resolve(reading | fixed), schema)
+        settings = resolve(reading | fixed | {"task": schema.task})
+        records, lines = read_unlabelled(file, settings, schema)
         return records, "line", lines.tolist()
     if len(schema.shape) != 3:
         raise InputError(f"This model takes arrays of shape {schema.shape}. Give it an .npz file.")
@@ -61,6 +62,8 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
     records = Records(
         str(file), "images", pixels(file, files, (schema.shape[2], schema.shape[1])), None
     )
+    if schema.table_rules < 3:  # earlier releases kept only the high byte of 16 bits
+        records = replace(records, values=np.floor(records.values))
     if schema.shape[0] == 1:
         records = replace(records, values=records.values.mean(1, np.float32, keepdims=True))
     return records, "file", list(map(str, files))

@@ -9,6 +9,7 @@ from torch import nn
 from fedmq.models.autoencoder import reconstruction_loss
 from fedmq.models.built_in import BUILT_IN
 from fedmq.models.fine_tuning import freeze_all_but, load_weights
+from fedmq.models.forecast import FromLastValue, starts_from_last
 from fedmq_shared.config.recipe import OWN_CODE
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
@@ -28,7 +29,7 @@ def named_task(settings: Settings, schema: Schema | None) -> Task:
             "The aggregator was started from Python, so a built-in --model cannot fit itself to "
             "its data. Name its model as --model file.py:factory."
         )
-    factory = find_model(settings.model, *((schema.shape, schema.outputs) if schema else ((), 0)))
+    factory = model_for(settings.model, schema) if schema else find_model(settings.model, (), 0)
 
     def prepared() -> nn.Module:
         model = factory()
@@ -38,7 +39,17 @@ def named_task(settings: Settings, schema: Schema | None) -> Task:
             freeze_all_but(model, settings.trainable)
         return model
 
-    return Task(prepared, reconstruction_loss if schema and schema.task == "anomaly" else None)
+    if schema and schema.task == "anomaly":
+        return Task(prepared, reconstruction_loss)
+    return Task(
+        prepared, FromLastValue(schema).loss if schema and starts_from_last(schema) else None
+    )
+
+
+def model_for(name: str, schema: Schema) -> Factory:
+    """The factory of the named model, made to fit the schema."""
+    factory = find_model(name, schema.shape, schema.outputs)
+    return partial(FromLastValue(schema).build, factory) if starts_from_last(schema) else factory
 
 
 def is_own_code(name: str) -> bool:

@@ -1,11 +1,13 @@
 """A trained model, built again from a run's or a client's folder."""
 
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from fedmq.models.deployed import Deployed, Misfit, deploy, restore
-from fedmq.models.registry import Factory, find_model, is_own_code
+from fedmq.models.forecast import FromLastValue, starts_from_last
+from fedmq.models.registry import Factory, is_own_code, model_for
 from fedmq_shared import storage
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import FedmqError, InputError
@@ -25,7 +27,7 @@ def load_deployed(folder: Path, model: str | None) -> Deployed:
     name = model or _known_model(folder)
     if name is None:
         return _from_graph(folder, tensors, schema)
-    factory = find_model(name, schema.shape, schema.outputs)
+    factory = model_for(name, schema)
     restored = _restore_from(folder, factory, tensors, "Check --model.")
     try:
         return deploy(restored, schema)
@@ -38,15 +40,17 @@ def load_deployed(folder: Path, model: str | None) -> Deployed:
 def load_model(folder: Path, factory: Factory | None) -> nn.Module:
     """The model of any run. Without a `factory` it must be built in or torchvision's."""
     tensors = _read_weights(folder)
+    schema = load_schema(folder)
+    if factory and schema and starts_from_last(schema):
+        factory = partial(FromLastValue(schema).build, factory)
     if factory is None:
-        schema = load_schema(folder)
         name = _known_model(folder) if schema else None
         if schema is None or name is None:
             raise InputError(
                 f"{folder} holds the weights of a model of your own, but not its code. "
                 "Pass it as in fedmq.load(folder, fedmq.Task(MyNet))."
             )
-        factory = find_model(name, schema.shape, schema.outputs)
+        factory = model_for(name, schema)
     return _restore_from(folder, factory, tensors, "Pass the task that the run was trained with.")
 
 

@@ -38,6 +38,9 @@ def standalone(stored: StoredGraph, schema: Schema) -> onnx.ModelProto:
     outer = _Nodes()
     mean, std = schema.scaling()
     scaled = outer.add("Div", outer.add("Sub", "inputs", mean), std)
+    for sources in schema.fill_steps():
+        neighbours = outer.add("Gather", scaled, sources.tolist(), axis=-1)
+        scaled = outer.add("Where", outer.add("IsNaN", scaled), neighbours, scaled)
     scaled = outer.add("Where", outer.add("IsNaN", scaled), _number(0), scaled)
     outputs = _in_batches(outer, stored, scaled, schema.shape)
     answers = _answers(outer, schema, scaled, outputs)

@@ -24,6 +24,7 @@ from fedmq_shared.data.named import NAMES
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
+from fedmq_shared.model_files import with_scaling_of
 from fedmq_shared.protocol.events import Meter
 from fedmq_shared.protocol.topics import AGGREGATOR
 from fedmq_shared.schema import Schema
@@ -90,7 +91,7 @@ def collect_schemas(
         settings = revised(settings, clients=settings.clients and len(devices))
     # The aggregator's data decides names and order, and has next to no weight in the scaling.
     parts = {"the aggregator": own.model_copy(update={"count": 1})} if own else {}
-    schema = _merged(parts | devices, settings.classes)
+    schema = with_scaling_of(settings.weights, _merged(parts | devices, settings.classes, own))
     if settings.horizon not in (None, schema.horizon):
         raise InputError(f"The clients do not use --horizon {settings.horizon}. Give it to all.")
     if settings.is_given("task") and settings.task != schema.task:
@@ -106,8 +107,8 @@ def collect_schemas(
     return schema, settings
 
 
-def _merged(parts: Mapping[str, Schema], more_classes: Sequence[str]) -> Schema:
-    schema = schemas.agreed(parts)
+def _merged(parts: Mapping[str, Schema], more_classes: Sequence[str], own: Schema | None) -> Schema:
+    schema = schemas.agreed(parts, first_decides=own is not None)
     if schema.classes:
         classes = schemas.in_order([*schema.classes, *more_classes])
         schema = schema.model_copy(update={"classes": classes})
@@ -116,7 +117,9 @@ def _merged(parts: Mapping[str, Schema], more_classes: Sequence[str]) -> Schema:
         log.warning("This is a regression, since the labels of %s are measurements.", owner)
     for name, part in parts.items():
         used = schema.places_in(part.columns)
+        if None in used and not schema.categories:
+            log.warning("%s lacks some of the run's columns, which count as empty there.", name)
         if unused := [column for at, column in enumerate(part.columns) if at not in used]:
-            log.warning("Left out, since %s has them but some others do not: %a.", name, unused)
+            log.warning("Left out, since %s has them but others do not: %a.", name, unused)
     log.info("Agreed on features %a and classes %a.", schema.columns, schema.classes)
     return schema

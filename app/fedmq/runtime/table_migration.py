@@ -1,4 +1,4 @@
-"""Moves a run that began under the first rules for reading tables to today's, when it resumes.
+"""Moves a run that began under earlier rules for reading tables to today's, when it resumes.
 
 Nothing is written here. The run's database, settings and schema are, once it has been opened.
 """
@@ -23,7 +23,7 @@ _LINE_ENDS = ";,|"  # the first rules left such a mark in the last column's name
 def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
     """The settings by which to read the data, and the schema that the run's folder holds."""
     schema = load_schema(settings.out)
-    if schema is None or not schema.has_first_rules:
+    if schema is None or not schema.has_earlier_rules:
         return settings, schema
     log.warning(
         "%s began under earlier rules for reading tables. It keeps its columns (%s) and goes on "
@@ -31,7 +31,7 @@ def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
         "rows that it has trained on; for clean ones, start a new run.",
         *(settings.out, ", ".join(schema.columns)),
     )
-    settings = revised(settings, features=settings.features or schema.columns)
+    settings = revised(settings, features=settings.features or schema.feature_names)
     if schema.label.endswith(tuple(_LINE_ENDS)):
         label = schema.label.rstrip(_LINE_ENDS)
         classes = tuple(name.rstrip(_LINE_ENDS) for name in schema.classes)
@@ -43,5 +43,5 @@ def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
 def outdated_identity(folder: Path, schema: Schema | None) -> tuple[str, ...]:
     """The parts of the run's identity to record anew, if `schema` is the migrated one."""
     stored = load_schema(folder)
-    is_migrating = stored and stored.has_first_rules and schema and not schema.has_first_rules
+    is_migrating = stored and stored.has_earlier_rules and schema and not schema.has_earlier_rules
     return _DATA_HASHES if is_migrating else ()

@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,12 +19,13 @@ from fedmq_shared.config.recipe import READING, Recipe, unset_in
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_broker_url
 from fedmq_shared.data.disclosure import MIN_ROWS, disclosed, rare_classes
-from fedmq_shared.data.growing import GrowingData
+from fedmq_shared.data.growing import GrowingData, examples_of
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.data.notices import held
 from fedmq_shared.data.paths import table_files
 from fedmq_shared.data.records import Records
 from fedmq_shared.data.split import Split
+from fedmq_shared.data.tables.damage import NoRows, TooFewRows
 from fedmq_shared.data.tables.offer import NotOffered, chosen_columns
 from fedmq_shared.dataset import ArrayDataset, Dataset
 from fedmq_shared.errors import InputError
@@ -52,12 +55,12 @@ class OwnData:
 
     def __init__(self, settings: Settings) -> None:
         self.count = 0
-        self.rows_for_an_example = (settings.window or 1) + (settings.horizon or 0)
         self._owners = settings
         self._settings: Settings | None = None
         self._source: _Source | None = None
         self._recipe: Recipe | None = None  # that the source was last read for
         self._description: Schema | None = None
+        self._described_count = 0
 
     def check(self) -> None:
         """Refuse data that cannot be read. A client that stays may yet be told of its label."""
@@ -75,7 +78,9 @@ class OwnData:
     def describe(self, recipe: Recipe) -> Schema:
         """What the run may learn of the data."""
         source = self._read_by(recipe)
-        if self._description is None:
+        # The means of two readings that differ by a few rows would show those rows.
+        if self._description is None or abs(self.count - self._described_count) >= MIN_ROWS:
+            self._described_count = self.count
             records = _training_records(source)
             if records is not None:
                 self._description = disclosed(records, self._owners.classes)
@@ -98,10 +103,11 @@ class OwnData:
         growing, records = source
         if schema is None:
             return Examples(_as_it_is(records), None, settings)
-        data = records.examples(_with_rare_classes(schema, records, settings))
-        return Examples(
-            _in_classes_of(schema, data), schema, settings, lambda: growing.refreshed(schema)
-        )
+        if records.step and schema.step and not math.isclose(records.step, schema.step):
+            growing = GrowingData(Path(settings.dataset), settings, schema.step)
+            records = growing.read()
+        data = examples_of([records], schema)
+        return Examples(data, schema, settings, lambda: growing.refreshed(schema))
 
     @property
     def _may_lack_label(self) -> bool:
@@ -109,9 +115,13 @@ class OwnData:
 
     def _read_by(self, recipe: Recipe) -> _Source:
         recipe = {key: recipe[key] for key in (*READING, "split") if key in recipe}
+        if isinstance(self._source, tuple) and self._source[0].has_changed:
+            self._source = None
         if self._source is not None and recipe == self._recipe:
             return self._source
-        self._recipe = self._description = None
+        if recipe != self._recipe:
+            self._description = None
+        self._recipe = None
         if self._owners.dataset in NAMES:
             source = self._read(_changed(self._owners, splitting_for(self._owners, recipe)))
         else:
@@ -219,25 +229,29 @@ def open_data(settings: Settings) -> Iterator[OwnData]:
     """The client's data. Readings from a broker are collected for as long as it is open."""
     if not is_broker_url(settings.dataset):
         data = OwnData(settings)
-        data.check()
+        try:
+            data.check()
+        except NoRows as error:
+            log.warning("%s Waiting for its logger to write some.", error)
+            _wait_for_examples(data, lambda _: time.sleep(1))
         yield data
         return
     if settings.out is None:
         raise InputError("Readings from a broker are kept in the client's folder. Add --out.")
     with collected(settings.dataset, settings.out / "readings") as store:
         data = OwnData(revised(settings, dataset=str(store)))
-        _wait_for_examples(data, store)
+        _wait_for_examples(data, lambda count: wait_for_readings(store, count))
         yield data
 
 
-def _wait_for_examples(data: OwnData, store: Path) -> None:
+def _wait_for_examples(data: OwnData, wait: Callable[[int], None]) -> None:
     """Wait for ever more readings, until they make enough examples. A window takes many."""
     for count in itertools.count(MIN_ROWS, MIN_ROWS):
-        wait_for_readings(store, count)
+        wait(count)
         try:
             data.check()
-        except InputError:
-            if count > MIN_ROWS + data.rows_for_an_example:
+        except InputError as error:
+            if count > 2 * MIN_ROWS and not isinstance(error, TooFewRows):
                 raise
         if data.count >= MIN_ROWS:
             return

@@ -1,4 +1,4 @@
-"""Collects the JSON readings on a device's own broker into a table of bounded size."""
+"""Collects the readings on a device's own broker into a table of bounded size."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Packet
 from fedmq_broker.transport.rate_limit import TokenBucket
 from fedmq_shared.config.specs import BROKER_SCHEME
+from fedmq_shared.data.tables.messages import BARE_VALUE, PAYLOAD, RECEIVED, with_nulls
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.storage import replacing
 
@@ -25,8 +26,6 @@ _MAX_CONTAINERS = 200  # nested much deeper, they would pass the limit of recurs
 _WARNINGS_A_SECOND, _WARNING_BURST = 1 / 3600, 3
 _URL = re.compile(rf"{BROKER_SCHEME}/(?:([^/]*)@)?([^/@#?]+)/([^@]+)")
 _FILTER = re.compile(r"((\+|[^/+#\0]*)/)*(\+|#|[^/+#\0]*)")
-_RECEIVED = "received time"
-_TIME_FORMAT = "%Y/%m/%d %H:%M:%S.%f"  # rows are sorted by ISO times, and a Pi's clock jumps
 
 
 def without_login(url: str) -> str:
@@ -92,16 +91,16 @@ class _Store:
     def add(self, packet: Packet) -> None:
         if len(packet.payload) > MAX_READING_BYTES:
             return self._warn(f"A message on {packet.topic!r:.200} is too large, and is left out.")
-        if not (reading := _object_in(packet.payload)):
+        if not (reading := _object_in(packet.payload) or _bare_value(packet.payload)):
             return self._warn(
-                f"A message on {packet.topic!r:.200} is no JSON object, and is left out."
+                f"A message on {packet.topic!r:.200} is no JSON object or value, and is left out."
             )
-        reading.pop(_RECEIVED, None)
+        reading.pop(RECEIVED, None)
         start = json.dumps({"topic": packet.topic} | reading, separators=(",", ":"))[:-1]
-        start += f',"{_RECEIVED}":'
+        start += f',"{RECEIVED}":'
         try:
             if not (packet.retain and start.encode() in self.path.read_bytes()):
-                self._append(f'{start}"{datetime.now(UTC):{_TIME_FORMAT}}"}}\n'.encode())
+                self._append(f'{start}"{datetime.now(UTC).isoformat()}"}}\n'.encode())
         except (OSError, FedmqError) as error:
             self._warn(f"A reading is lost, since {self.path} cannot be written: {error}")
         return None
@@ -129,7 +128,13 @@ def _object_in(payload: bytes) -> dict[str, object] | None:
     if payload.count(b"{") + payload.count(b"[") > _MAX_CONTAINERS:
         return None
     try:
-        value = json.loads(payload, parse_constant=lambda _: None)
+        value = json.loads(with_nulls(payload.decode()))
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def _bare_value(payload: bytes) -> dict[str, object] | None:
+    """A reading of one number or word, as ESPHome sends them."""
+    text = payload.decode(errors="replace").strip()
+    return {PAYLOAD: text} if re.fullmatch(BARE_VALUE, text) else None

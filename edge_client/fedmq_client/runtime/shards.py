@@ -11,7 +11,7 @@ from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
 
 _FOR_NAMED_DATA = ("seed", "samples", "partition")
-_WHERE_AND_HOW = ("dataset", "data_dir", "decimal", "header")
+_WHERE_AND_HOW = ("dataset", "data_dir", "decimal", "dates", "header")
 
 
 def splitting_for(owners: Settings, recipe: Recipe) -> Recipe:

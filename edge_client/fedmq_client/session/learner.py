@@ -8,11 +8,9 @@ import numpy as np
 
 from fedmq_client.interfaces import Trainer
 from fedmq_shared.data.disclosure import MIN_ROWS
-from fedmq_shared.dataset import ArrayDataset, Dataset
-from fedmq_shared.protocol.binary import digest_of
+from fedmq_shared.dataset import Dataset
 from fedmq_shared.protocol.messages import EvalResult
 from fedmq_shared.tensors.layout import Weights
-from fedmq_shared.tensors.packing import raw_bytes
 
 log = logging.getLogger("fedmq.client")
 
@@ -24,14 +22,18 @@ def hold_out(
 ) -> tuple[Dataset, Dataset | None]:
     """Split a device's data into training and held-out parts.
 
-    The data is cut into `blocks`, and the last `share` of each is held out. Windows overlap, so
-    the `overlap` examples on either side of a held-out run go into neither part.
+    Where data may grow, each row's draw decides. Other data is cut into `blocks`, and the last
+    `share` of each is held out. Windows overlap, so the `overlap` examples on either side of a
+    held-out run go into neither part.
     """
-    held = np.arange(len(data)) * blocks % len(data) >= (1 - share) * len(data)
-    near = np.convolve(held, np.ones(2 * overlap + 1))[overlap : overlap + len(data)] > 0
-    if near.all() or not held.any():
+    if data.draws is not None:
+        near, held = (data.draws < share).T
+    else:
+        held = np.arange(len(data)) * blocks % len(data) >= (1 - share) * len(data)
+        near = np.convolve(held, np.ones(2 * overlap + 1))[overlap : overlap + len(data)] > 0
+    if near.all() or not near.any():
         return data, None
-    return data.subset(np.flatnonzero(~near)), data.subset(np.flatnonzero(held))
+    return data.subset(np.flatnonzero(~near)), data.subset(np.flatnonzero(held)) or None
 
 
 class Learner:
@@ -58,7 +60,7 @@ class Learner:
         self._data = data
         self._overlap, self._blocks = overlap, blocks
         self._grown = grown
-        self._aside: set[bytes] = set()
+        self._share = 0.0
         self._is_split = False
         self._avoids_repeats = False
         if share is not None:
@@ -68,7 +70,7 @@ class Learner:
     def hold_out(self, share: float) -> None:
         """Set a share of the data aside, unless some already is."""
         if self._data and share and not self._is_split:
-            self._is_split = True
+            self._is_split, self._share = True, share
             self.training, self.held_out = hold_out(self._data, share, self._overlap, self._blocks)
             self._train_on(self.training)
 
@@ -84,17 +86,13 @@ class Learner:
         self.trainer.use(data.without_repeats() if self._avoids_repeats else data)
 
     def refresh(self) -> None:
-        """Take in new examples. They are all for training, so the held-out ones stay unseen."""
+        """Take in new examples. Each goes to the part that its rows' draws put it in."""
         if (data := self._grown()) is None:
             return
-        if self.held_out and self._data and self.training:
-            self._aside = self._aside or set(_digests(self._data)) - set(_digests(self.training))
-            data = data.subset(np.flatnonzero([each not in self._aside for each in _digests(data)]))
-        else:
-            self._data = data
-        if not data.repeats().all():
-            self.training = data
-            self._train_on(data)
+        training, held_out = hold_out(data, self._share) if self._share else (data, None)
+        if not training.repeats().all():
+            self._data, self.training, self.held_out = data, training, held_out
+            self._train_on(training)
 
     def score(self, weights: Weights, round_: int = 0) -> EvalResult:
         if (data := self.held_out) is None:
@@ -108,8 +106,3 @@ class Learner:
         moments = (float(data.labels.mean()), float(data.labels.var())) if is_measured else None
         is_usable = moments is not None and np.isfinite(moments).all() and score <= 1
         return EvalResult(score, len(data), round_, loss, moments if is_usable else None)
-
-
-def _digests(data: Dataset) -> list[bytes]:
-    assert isinstance(data, ArrayDataset)  # only data from files grows
-    return [digest_of(raw_bytes(example)) for example in data.values]

@@ -141,6 +141,9 @@ class Data(Group):
         " that hold measurements.",
     )
     decimal: Literal["point", "comma"] | None = about(None, "A table's decimal mark, if unclear.")
+    dates: Literal["day-first", "month-first", "year-first"] | None = about(
+        None, "How a table writes a date such as 03/01/26, if unclear."
+    )
     missing: Annotated[tuple[str, ...], BeforeValidator(specs.texts)] = about(
         (), "A value that means no reading in a table, such as -200. Repeat the flag for several."
     )
@@ -155,7 +158,7 @@ class Data(Group):
         "Rows from the start of one window to the next. By default, about a quarter of --window.",
     )
     horizon: Positive | None = about(
-        None, "Forecast the label this many rows after the window. Its past values are inputs."
+        None, "Forecast the label this many steps after the window. Its past values are inputs."
     )
     image_size: Positive | None = about(
         None,
@@ -168,7 +171,9 @@ class Data(Group):
         "The model: mlp, cnn, compact, compact-mirror, scatternet, autoencoder, a torchvision name,"
         " package.module:factory or file.py:factory. A client that names none takes the run's.",
     )
-    weights: Location | None = about(None, "A .safetensors file to start from.")
+    weights: Location | None = about(
+        None, "A .safetensors file to start from. A run's model brings its scaling."
+    )
     trainable: Names = about((), "Train only these layers, as A,B, and freeze the rest.")
 
     @property

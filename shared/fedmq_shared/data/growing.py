@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.arrays import read_arrays
@@ -15,16 +16,18 @@ from fedmq_shared.data.images import image_files, read_images
 from fedmq_shared.data.notices import Notices, held, kind_of
 from fedmq_shared.data.paths import read_records, report, table_files, tables_in
 from fedmq_shared.data.records import Coded, Records
-from fedmq_shared.data.tables.rows import CUT_SHORT, NO_LINE_END
-from fedmq_shared.data.tables.series import Reading, read_growing
+from fedmq_shared.data.tables.damage import CUT_SHORT
+from fedmq_shared.data.tables.rows import NO_LINE_END
+from fedmq_shared.data.tables.series import Reading, read_tables
 from fedmq_shared.dataset import ArrayDataset, Unlabelled
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import Schema, class_key
+from fedmq_shared.schema import Schema, category_of
+from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
 PAUSE_FACTOR = 9  # a reading is followed by a pause this many times as long
-_NO_KEYS = np.zeros(0, np.int64)
+_NO_KEYS = np.zeros(0, np.uint64)
 
 _Stamps = dict[Path, tuple[int, int, int]]
 
@@ -32,7 +35,10 @@ _Stamps = dict[Path, tuple[int, int, int]]
 class GrowingData:
     """The data at a path. A table's examples stay for a time after their rows are rotated."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: Settings, step: float | None = None) -> None:
+        """`step` is the time that a run's horizon counts in."""
+        self._step = step
+        self._features: tuple[str, ...] = ()
         self._path = path.expanduser()
         self._settings = settings
         self._labels_optional = settings.task == "anomaly"
@@ -55,7 +61,15 @@ class GrowingData:
             for notice in notices:
                 log.handle(notice)
         self._readings, self._most_examples = [reading], len(reading.records)
-        return replace(reading.records, task=self._settings.task)
+        records = reading.records
+        plain = (name for name in records.columns if not category_of(name, records.categories))
+        self._features = (*plain, *(f"{name}=" for name in records.categories))
+        return replace(records, task=self._settings.task)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the files differ from when they were last read."""
+        return self._stamps != self._stamps_now(is_table=self._readings[-1].records.kind == "table")
 
     def refreshed(self, schema: Schema) -> ArrayDataset | None:
         """All the examples, or None if they are unchanged, unreadable, or were only just read."""
@@ -111,18 +125,17 @@ class GrowingData:
             return None
         most = max(self._most_examples, len(latest.records))
         earlier = _vanished(self._readings, latest, most) if schema.kind == "table" else []
-        examples = _examples([each.records for each in (*earlier, latest)], schema)
+        examples = examples_of([each.records for each in (*earlier, latest)], schema)
         self._readings, self._most_examples = [*earlier, latest], most
         self._last_error = ""
         return examples
 
     def _reading_for(self, schema: Schema, files: Sequence[Path]) -> Reading:
-        """Reads the data as `schema` has it, since a few new rows may suggest other columns."""
+        """Reads the data as at first, since a few new rows may suggest other columns."""
         kind = self._settings.label_kind if self._labels_optional else "number"
         kind = "class" if schema.classes else kind
         if schema.kind == "table":
-            features = (*schema.columns, *(f"{name}=" for name in schema.categories))
-            fixed = {"features": features, "label_kind": kind}
+            fixed = {"features": self._features, "label_kind": kind}
             return self._tables(files, self._settings.model_copy(update=fixed))
         if schema.kind == "images":
             size = schema.shape[-1], schema.shape[-2]
@@ -134,12 +147,8 @@ class GrowingData:
     def _tables(
         self, files: Sequence[Path], settings: Settings, whole_lines: bool = True
     ) -> Reading:
-        return read_growing(
-            self._path,
-            files,
-            settings,
-            labels_optional=self._labels_optional,
-            whole_lines=whole_lines,
+        return read_tables(
+            self._path, files, settings, growing=True, whole_lines=whole_lines, step=self._step
         )
 
     def _stamps_now(self, *, is_table: bool) -> _Stamps:
@@ -192,36 +201,30 @@ def _vanished(earlier: Sequence[Reading], latest: Reading, room: int) -> list[Re
     return kept
 
 
-def _examples(parts: Sequence[Records], schema: Schema) -> ArrayDataset:
-    known = [_of_known_classes(part, schema) for part in parts]
-    sets = [part.examples(schema) for part in known if len(part)]
-    if not sets:
-        raise InputError(f"{parts[-1].source} has none of the run's classes. Check its labels.")
-    if len(sets) == 1:
-        return sets[0]
-    values = np.concatenate([each.values for each in sets])
-    repeats = np.concatenate([each.repeats() for each in sets])
-    if schema.task == "anomaly":
-        return Unlabelled(values, sets[0].mean, sets[0].spread, None, repeats)
-    labels = np.concatenate([each.labels for each in sets])
-    return ArrayDataset(values, labels, sets[0].mean, sets[0].spread, repeats)
-
-
-def _of_known_classes(records: Records, schema: Schema) -> Records:
-    """The records without the classes that the model has no output for."""
-    if not schema.classes or not isinstance(labels := records.labels, Coded):
-        return records
-    keys = set(map(class_key, schema.classes))
-    is_known = np.array([class_key(name) in keys for name in labels.names])
-    if is_known.all():
-        return records
-    kept = is_known[labels.codes]
-    if not kept.all():
-        log.warning(
-            "%s: examples of a class that this run lacks, such as %r, are left out. Start a new "
-            "run to learn it.",
-            *(records.source, labels.names[labels.codes[kept.argmin()]]),
+def examples_of(parts: Sequence[Records], schema: Schema) -> ArrayDataset:
+    """The examples that suit the run, with the draws by which they are held out."""
+    known = [part for part in (each.fitted(schema) for each in parts) if len(part)]
+    if not known:
+        raise InputError(
+            f"{parts[-1].source} has none of the run's classes. Check --label. If their names "
+            "are too rare to leave the device, name them with --classes."
         )
-    names = tuple(name for name, known in zip(labels.names, is_known, strict=True) if known)
-    records = replace(records, labels=Coded(np.cumsum(is_known)[labels.codes] - 1, names))
-    return records.subset(np.flatnonzero(kept))
+    data, *later = sets = [part.examples(schema) for part in known]
+    if later:
+        values = np.concatenate([each.values for each in sets])
+        repeats = np.concatenate([each.repeats() for each in sets])
+        labels = np.concatenate([each.labels for each in sets])
+        if schema.task == "anomaly":
+            data = Unlabelled(values, data.mean, data.spread, None, repeats)
+        else:
+            data = ArrayDataset(values, labels, data.mean, data.spread, repeats)
+    data.draws = np.concatenate([_draws(part) for part in known])
+    return data
+
+
+def _draws(records: Records) -> Array:
+    """A table's own, or else a hash of each example."""
+    if records.draws is not None:
+        return records.draws
+    hashes = [xxhash.xxh64_intdigest(example.tobytes()) for example in records.values]
+    return np.column_stack([hashes, hashes]) / 2.0**64

@@ -49,6 +49,8 @@ def split_records(records: Records, settings: Settings, partition: Partition) ->
         trained, validated, tested = _periods(records.spans, fraction, named)
     elif records.kind == "table" and fraction:
         _lend_rare_classes(records, trained, validated, settings.window_overlap)
+    if records.has_glitch is not None:
+        trained, validated = trained & ~records.has_glitch, validated & ~records.has_glitch
     pool, test = rows[trained[rows]], np.flatnonzero(tested)
     evenly = partition.kind == "group" and records.groups is not None
     if evenly and records.groups:

@@ -111,14 +111,19 @@ def pixels(source: Path, files: Files, size: tuple[int, int] | None) -> Array:
     check_size(source, 3 * len(files) * size[0] * size[1], "Lower --image-size.")
     values = np.empty((len(files), 3, size[1], size[0]), np.uint8)
     for row, name in enumerate(files):
-        values[row] = np.asarray(_open(source, name, files[name], size)).transpose(2, 0, 1)
+        image = np.asarray(_open(source, name, files[name], size))
+        values = values.astype(np.promote_types(values.dtype, image.dtype), copy=False)
+        values[row] = image.transpose(2, 0, 1) if image.ndim == 3 else image
     return values
 
 
 def _open(
     source: Path, name: PurePosixPath, file: Path | bytes, size: tuple[int, int] | None
 ) -> "Image.Image":
-    """An upright RGB image of this size. Without a size, only the header is read."""
+    """An upright image of this size: RGB, or grey with fractions if it has 16 bits.
+
+    Without a size, only the header is read.
+    """
     from PIL import Image, ImageOps
 
     try:
@@ -127,7 +132,8 @@ def _open(
                 return image
             upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I"):  # 16 bits, which a conversion would clip to white
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            grey = Image.fromarray(np.asarray(upright, np.float32) / 256)
+            return grey.resize(size, Image.Resampling.LANCZOS)
         return upright.convert("RGB").resize(size, Image.Resampling.LANCZOS)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read {name} in {source}: {error}. Remove or fix it.") from None

@@ -17,7 +17,17 @@ from fedmq_shared.errors import InputError
 log = logging.getLogger("fedmq")
 
 _MAX_LISTED = 12
-_TABLE_KEYS = ("label", "group", "features", "decimal", "missing", "header", "window", "stride")
+_TABLE_KEYS = (
+    "label",
+    "group",
+    "features",
+    "decimal",
+    "dates",
+    "missing",
+    "header",
+    "window",
+    "stride",
+)
 _ASIDE = (".", "~$", "readme", "license")
 
 
@@ -25,7 +35,7 @@ def read_records(path: Path, settings: Settings) -> Records:
     """The examples at `path`."""
     path, labels_optional = path.expanduser(), settings.task == "anomaly"
     if files := table_files(path, settings):
-        records = read_tables(path, files, settings, labels_optional=labels_optional)
+        records = read_tables(path, files, settings).records
     else:
         if is_arrays(path):
             records = read_arrays(path, settings.label_kind, labels_optional=labels_optional)

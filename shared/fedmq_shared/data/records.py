@@ -25,6 +25,10 @@ log = logging.getLogger("fedmq")
 MAX_BYTES = 2**33
 MAX_WHOLE_CLASSES = 50  # labels with more distinct whole numbers are taken for measurements
 _BLOCK_VALUES = 2**20
+_OF_EACH_EXAMPLE = (
+    *("values", "labels", "groups", "blocks", "for_testing"),
+    *("repeats", "spans", "draws", "has_glitch"),
+)
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,13 @@ class Records:
     """The mask of the windows to leave out, so that no row is in two."""
     spans: Array | None = None
     """Where a forecast's first input and its label lie in its device's series, from 0 to 1."""
+    draws: Array | None = None
+    """As in `Dataset`."""
+    has_glitch: Array | None = None
+    """The mask of the examples that a detector may score, but must not learn from."""
     categories: tuple[str, ...] = ()
     horizon: int = 0
+    step: float | None = None
     task: Literal["supervised", "anomaly"] = "supervised"
     row_counts: RowCounts | None = None
 
@@ -93,6 +102,8 @@ class Records:
     def described(self, rows: Array | None = None, classes: Sequence[str] = ()) -> Schema:
         """The schema of this data, scaled by `rows` alone so that held-out rows do not leak."""
         rows = np.arange(len(self)) if rows is None else rows
+        if self.has_glitch is not None and not self.has_glitch[rows].all():
+            rows = rows[~self.has_glitch[rows]]
         mean, std = _moments(self.values, rows)
         one_hot = [at for at, name in enumerate(self.columns) if category_of(name, self.categories)]
         mean[one_hot], std[one_hot] = 0, 1  # scaled, a rare word would be a huge input
@@ -104,6 +115,9 @@ class Records:
                 f"{self.source} has over {MAX_CLASSES} classes, or a name of over 200 "
                 "characters. Check --label; for a regression, add --label-kind number."
             )
+        change = None
+        if (last := self.last_values()) is not None and numbers is not None:
+            change = float(np.sqrt(np.mean(np.nan_to_num(numbers - last)[rows] ** 2)))
         return Schema(
             kind=self.kind,
             shape=self.values.shape[1:],
@@ -117,9 +131,40 @@ class Records:
             count=len(rows),
             categories=self.categories,
             horizon=self.horizon,
+            step=self.step,
+            change=change,
             task=self.task,
             table_rules=TABLE_RULES,
         )
+
+    def last_values(self) -> Array | None:
+        """In a forecast of a number, the latest value of its label that each example holds."""
+        if not self.horizon or self.label not in self.columns:
+            return None
+        return self.values[:, self.columns.index(self.label)].reshape(len(self), -1)[:, -1]
+
+    def fitted(self, schema: Schema) -> "Records":
+        """The data in a run's classes, with empty columns for those that it lacks."""
+        records, lacking = self, self.lacks(schema)
+        if 0 < len(lacking) < len(schema.columns):
+            log.warning("%s has no readings of %a, which count as empty.", self.source, lacking)
+            empty = np.full((len(self), len(lacking), *self.values.shape[2:]), np.nan, np.float32)
+            values = np.concatenate([self.values, empty], axis=1)
+            records = replace(self, values=values, columns=(*self.columns, *lacking))
+        if not schema.classes or (labels := self.labels) is None:
+            return records
+        labels = labels if isinstance(labels, Coded) else Coded.of_values(labels)
+        keys = set(map(class_key, schema.classes))
+        is_known = np.array([class_key(name) in keys for name in labels.names])
+        if not (kept := is_known[labels.codes]).all():
+            log.warning(
+                "%s: examples of a class that this run lacks, such as %r, are left out. Start a "
+                "new run to learn it.",
+                *(self.source, labels.names[labels.codes[kept.argmin()]]),
+            )
+        names = tuple(name for name, known in zip(labels.names, is_known, strict=True) if known)
+        records = replace(records, labels=Coded(np.cumsum(is_known)[labels.codes] - 1, names))
+        return records if kept.all() else records.subset(np.flatnonzero(kept))
 
     def lacks(self, schema: Schema) -> list[str]:
         """The schema's columns that this data cannot give. A word that it never has is 0."""
@@ -133,10 +178,9 @@ class Records:
             wanted = f"--horizon {schema.horizon}" if schema.horizon else "no --horizon"
             raise InputError(f"The federation uses {wanted}. Read {self.source} in the same way.")
         if lacking := self.lacks(schema):
-            names = dict.fromkeys(category_of(c, schema.categories) or c for c in schema.columns)
             raise InputError(
                 f"{self.source} has no measurements called {lacking[0]!r}. "
-                f"The federation uses --features {','.join(names)}."
+                f"The federation uses --features {','.join(schema.feature_names)}."
             )
         if places != list(range(len(self.columns))):
             values = values[:, np.array([place or 0 for place in places], int)]
@@ -162,7 +206,7 @@ class Records:
     def subset(self, rows: Array) -> "Records":
         parts = {
             name: part[rows]
-            for name in ("values", "labels", "groups", "blocks", "for_testing", "repeats", "spans")
+            for name in _OF_EACH_EXAMPLE
             if (part := getattr(self, name)) is not None
         }
         return replace(self, **parts)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.missing import Missing
 from fedmq_shared.errors import InputError
@@ -15,8 +14,7 @@ MAX_WORDS = 50
 def one_hot(grid: Grid, column: str, missing: Missing) -> dict[str, Array]:
     """A column of 0 and 1 for each word. An empty cell is 0 in all of them."""
     cells = grid.cells[column]
-    distinct = Cells.of(sorted(cells.distinct()))
-    words = list(distinct.filter(~missing.among_names(distinct)))
+    words = sorted(cells[~missing.among_names(cells)].distinct)
     spellings: dict[str, list[str]] = {}
     for word in words[: 10 * MAX_WORDS]:
         spellings.setdefault(column_key(word), []).append(word)

@@ -1,128 +1,113 @@
 """A column of text, on which a test is made once for all the cells that are alike."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, count, islice
 
 import numpy as np
 
 from fedmq_shared.tensors.packing import Array
 
-_BATCH = 20_000  # a larger dictionary outgrows the processor's cache
-_FLOAT = r"(?ai)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
-_TO_ONES = str.maketrans("23456789", "1" * 8)
+_FLOAT = r"(?ai)^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?$"
 
 
+@dataclass(frozen=True)
 class Cells:
-    """The cells of one column, as codes into a list that holds few texts twice."""
+    """The cells of one column, as codes into its different texts, which are UTF-8."""
 
-    def __init__(self, texts: list[str], codes: Array) -> None:
-        self._coded = texts, codes
+    texts: Array
+    codes: Array
+
+    @staticmethod
+    def packed(texts: Array) -> "Cells":
+        distinct, codes = np.unique(_hashes(texts), return_inverse=True)
+        rows = np.empty(len(distinct), int)
+        rows[codes] = np.arange(len(codes))
+        return Cells(texts[rows], codes.astype(np.int32))
 
     @staticmethod
     def of(cells: Iterable[str]) -> "Cells":
-        rest = iter(cells)
-        batches = iter(lambda: list(islice(rest, _BATCH)), [])
-        return Cells.joined([Cells(*_numbered(batch)) for batch in batches])
-
-    @staticmethod
-    def repeated(text: str, length: int) -> "Cells":
-        return Cells([text], np.zeros(length, np.int32))
+        return Cells.packed(np.array([cell.encode() for cell in cells], bytes))
 
     @staticmethod
     def joined(parts: Iterable["Cells"]) -> "Cells":
-        texts: list[str] = []
-        codes = [np.zeros(0, np.int32)]
-        for part in parts:
-            codes.append(part._coded[1] + len(texts))
-            texts += part._coded[0]
-        return Cells(texts, np.concatenate(codes))
+        return Cells.packed(np.concatenate([part.texts[part.codes] for part in parts]))
 
     def __len__(self) -> int:
-        return len(self._coded[1])
+        return len(self.codes)
 
-    def __iter__(self) -> Iterator[str]:
-        texts, codes = self._coded
-        return map(texts.__getitem__, codes.tolist())
-
-    def take(self, rows: Array) -> "Cells":
-        texts, codes = self._coded
-        return Cells.of(map(texts.__getitem__, codes[rows].tolist()))
-
-    def filter(self, kept: Array) -> "Cells":
-        return self if kept.all() else self.take(np.flatnonzero(kept))
-
-    def head(self, length: int) -> "Cells":
-        return self if len(self) <= length else self.take(np.arange(length))
+    def __getitem__(self, rows: Array) -> "Cells":
+        codes = self.codes[rows]
+        is_used = np.bincount(codes, minlength=len(self.texts)) > 0
+        return Cells(self.texts[is_used], (np.cumsum(is_used, dtype=np.int32) - 1)[codes])
 
     def at(self, row: int) -> str:
-        return next(iter(self.take(np.array([row]))))
+        return text_of(self.texts[self.codes[row]])
 
+    @cached_property
     def distinct(self) -> list[str]:
-        """The different texts, in the order in which they first appear."""
-        return list(dict.fromkeys(self._coded[0]))
+        return list(map(text_of, self.texts.tolist()))
 
-    def numbered(self) -> tuple[list[str], Array]:
-        """The different texts, and the index of each cell among them."""
-        texts, codes = self._coded
-        distinct, places = _numbered(texts)
-        return distinct, places[codes]
+    def counts(self) -> Array:
+        return np.bincount(self.codes, minlength=len(self.texts))
+
+    def filled(self) -> Array:
+        return self._of_cells(self.texts != b"")
+
+    def hashes(self) -> Array:
+        """A number for each cell that follows from its text alone, and is 0 if it is empty."""
+        return self._of_cells(_hashes(self.texts))
 
     def mapped(self, change: Callable[[str], str]) -> "Cells":
-        texts, codes = self._coded
-        return Cells(list(map(change, texts)), codes)
-
-    def computed(self, function: Callable[[str], object], dtype: type) -> Array:
-        """The function's value for each cell."""
-        texts, codes = self._coded
-        values: Array = np.fromiter(map(function, texts), dtype, len(texts))[codes]
-        return values
+        changed = Cells.of(map(change, self.distinct))
+        return Cells(changed.texts, changed.codes[self.codes])
 
     def where(self, test: Callable[[str], object]) -> Array:
         """The mask of the cells that pass the test."""
-        return self.computed(test, bool)
+        return self._of_cells(np.fromiter(map(test, self.distinct), bool, len(self.texts)))
 
     def looks_like(self, pattern: str) -> Array:
         """The mask of the cells with a match of `pattern`, which must treat 1 to 9 alike."""
-        mask: Array = self._shapes.where(re.compile(pattern).search)[self._coded[1]]
-        return mask
+        return self._of_cells(self._shapes.where(re.compile(pattern).search))
 
     @cached_property
     def floats(self) -> Array:
         """The cells that are numbers as a program writes them, with NaN for the others."""
-        texts, codes = self._coded
         are_floats = self._shapes.where(re.compile(_FLOAT).search)
-        values = np.full(len(texts), np.nan)
-        values[are_floats] = np.fromiter(map(float, compress(texts, are_floats.tolist())), float)
-        floats: Array = values[codes]
-        return floats
+        values = np.full(len(self.texts), np.nan)
+        values[are_floats] = list(map(float, self.texts[are_floats].tolist()))
+        return self._of_cells(values)
 
-    def ranks(self) -> Array:
-        """The place of each cell among the different texts, when those are sorted."""
-        texts, codes = self._coded
-        unsorted = np.array(texts, object)
-        order = np.argsort(unsorted, kind="stable")
-        ranks = np.zeros(len(texts), int)
-        ranks[order[1:]] = np.cumsum(unsorted[order[1:]] != unsorted[order[:-1]])
-        of_cells: Array = ranks[codes]
-        return of_cells
+    def with_ones(self, digits: bytes) -> "Cells":
+        """The different texts with 1 for `digits`, which leaves few kinds of time or number."""
+        content = self.texts.tobytes().translate(bytes.maketrans(digits, b"1" * len(digits)))
+        return Cells.packed(np.frombuffer(content, self.texts.dtype))
 
     @cached_property
     def _shapes(self) -> "Cells":
-        """Each text with 1 for the digits 1 to 9, which leaves few kinds of time or number."""
-        texts = self._coded[0]
-        batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
-        return Cells.joined(Cells.of(_with_ones(batch)) for batch in batches)
+        return self.with_ones(b"23456789")
+
+    def _of_cells(self, of_texts: Array) -> Array:
+        values: Array = of_texts[self.codes]
+        return values
 
 
-def _numbered(texts: Sequence[str]) -> tuple[list[str], Array]:
-    places = dict(zip(dict.fromkeys(texts), count()))
-    if len(places) == len(texts):
-        return list(places), np.arange(len(texts), dtype=np.int32)
-    return list(places), np.fromiter(map(places.__getitem__, texts), np.int32, len(texts))
+def text_of(cell: bytes) -> str:
+    return cell.decode(errors="ignore").replace('""', '"')  # a long cell may end in half a letter
 
 
-def _with_ones(texts: list[str]) -> list[str]:
-    shapes = "\0".join(texts).translate(_TO_ONES).split("\0")
-    return shapes if len(shapes) == len(texts) else texts  # a cell may hold a NUL itself
+def mixed(numbers: Array) -> Array:
+    """Spreads 64-bit numbers evenly, by the last steps of SplitMix64. It leaves 0 as it is."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
+    return numbers
+
+
+def _hashes(texts: Array) -> Array:
+    count = -(-texts.itemsize // 8)
+    words = np.ascontiguousarray(texts, f"S{8 * count}").view("<u8").reshape(-1, count)
+    hashes: Array = words[:, -1]
+    for word in words.T[-2::-1] if count > 1 else ():  # from the end, so that padding is nothing
+        hashes = mixed(hashes) + word
+    return hashes

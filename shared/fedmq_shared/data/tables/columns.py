@@ -1,149 +1,151 @@
 """Sorts a table's columns into label, group, features and what is left out, and says so."""
 
 import logging
-import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from fedmq_shared.config.settings import Data
-from fedmq_shared.data.tables import long_form, times
+from fedmq_shared.data.tables import kinds, long_form
 from fedmq_shared.data.tables.categories import one_hot
-from fedmq_shared.data.tables.cells import Cells
-from fedmq_shared.data.tables.grid import MAX_DAMAGED, Grid, read_grid
-from fedmq_shared.data.tables.labels import (
-    USUAL_LABELS,
-    as_floats,
-    label_column,
-    labelled_rows,
-    read_labels,
-)
-from fedmq_shared.data.tables.missing import Missing, warn_of_sentinels
+from fedmq_shared.data.tables.cells import Cells, mixed
+from fedmq_shared.data.tables.damage import left_out
+from fedmq_shared.data.tables.glitches import glitches
+from fedmq_shared.data.tables.grid import Grid, read_grid
+from fedmq_shared.data.tables.labels import USUAL_LABELS, label_column, labelled_rows, read_labels
+from fedmq_shared.data.tables.messages import TOPIC
+from fedmq_shared.data.tables.missing import Missing
 from fedmq_shared.data.tables.numbers import Numbers, has_units
+from fedmq_shared.data.tables.stretches import told_apart
+from fedmq_shared.data.tables.times import Times, is_written_time, read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
-IDENTIFIER, TEXT = "an identifier", "text"
-_TIMESTAMP, _ROW_NUMBER, _LIST = "a timestamp", "a row number", "a list"
-_COUNTER_NAME = re.compile(r"#|index|idx|row(name|number)?s?|seq|nr|unnamed:\d+")
-_SERIES_NAME = re.compile("table|series")
-_IDENTIFIER_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
+_LARGEST_INPUT = 1e12  # a glitch's square must fit in 32 bits
 
 
 @dataclass(frozen=True)
 class Table:
-    """One file's rows, as features, labels and groups."""
+    """One file's rows, as features, labels, times and series."""
 
+    path: Path
     features: dict[str, Array]
     categories: tuple[str, ...]
     """The columns of words. Each has a feature `column=word` for each of its words."""
+    glitches: dict[str, Array]
+    """The mask of each measurement's glitches, which `features` still holds."""
+    empty: tuple[str, ...]
+    """The columns that are left out since they hold no reading."""
     label: str
     labels: Cells | Array | None
-    groups: Cells | None
-    lines: Array
-    is_series: bool
-    order: Array
-    """The row numbers in order of time, as far as that is known."""
-    stamps: list[Cells]
-    """The columns of times."""
     has_label: Array
     """A row without one has a stand-in in `labels`. It may be an input, but not a target."""
-    keys: Array | None
-    """In a growing table, a hash that stays with each row wherever the row moves."""
+    groups: Cells | None
+    series: Array
+    """A number for each row, which is the same for the rows of one meter, room or topic."""
+    times: Times
+    is_series: bool
+    lines: Array
+    keys: Array
+    """A hash that stays with each row wherever the row moves, if `growing` or one of several."""
 
 
 def read_table(
     path: Path,
     settings: Data,
-    features: Sequence[str],
     *,
     labelled: bool,
-    labels_optional: bool = False,
+    keyed: bool = False,
     growing: bool = False,
     whole_lines: bool = False,
 ) -> Table:
-    """Reads the named `features`, or else all measurements."""
-    missing = Missing(settings.missing)
-    grid = wide_grid(
-        path,
-        settings,
-        features,
-        missing,
-        labelled=labelled,
-        growing=growing,
-        whole_lines=whole_lines,
-    )
-    label = label_column(grid, settings.label, is_optional=labels_optional) if labelled else ""
+    """Reads the features that the settings name, or else all measurements."""
+    missing, is_cut = Missing(settings.missing), bool(settings.window or settings.horizon)
+    grid = wide_grid(path, settings, labelled=labelled, growing=growing, whole_lines=whole_lines)
+    is_optional = settings.task == "anomaly" and not settings.horizon
+    label = label_column(grid, settings.label, is_optional=is_optional) if labelled else ""
+    grid = _readings(grid, label, settings)
     has_label = np.ones(len(grid.lines), bool)
     if label:
-        are_kept = bool(settings.window or settings.horizon)
-        has_label = labelled_rows(grid, label, missing, are_kept=are_kept)
-        if not are_kept:
+        has_label = labelled_rows(grid, label, missing, settings)
+        if not is_cut:
             grid, has_label = grid.filter(has_label), has_label[has_label]
     group = _group_column(grid, settings.group, needed=labelled)
     numbers = Numbers(grid, settings.decimal, missing)
-    chosen = _chosen(grid, features, numbers)
+    chosen = _chosen(grid, settings.features, numbers)
     if not settings.horizon and any(each.column == label for each in chosen):
         raise InputError(
             f"{label!r} is the label, so it cannot be a feature. Take it out of --features, "
             "or forecast it with --horizon."
         )
-    sorter = Sorter(grid, numbers, has_header=settings.header)
     taken = (label, group, *(each.column for each in chosen))
-    left_out = {
-        name: reason
-        for name in grid.cells
-        if name not in taken
-        and (reason := sorter.reason_to_leave_out(name) or (chosen and "not in --features"))
+    times = read_times(grid, numbers, settings.dates, taken)
+    found = {
+        n: kinds.kind_of(grid, n, numbers, times, settings) for n in grid.cells if n not in taken
     }
+    unused = {n: kind or "not in --features" for n, kind in found.items() if kind or chosen}
     if not chosen:
-        names = [name for name in grid.cells if name not in (*taken, *left_out)]
-        chosen = [_Feature(name, name) for name in names]
-        if message := long_form.mixed_measurements(grid, [*taken, *names]):
-            if not names:
+        chosen = [_Feature(name, name) for name in found if name not in unused]
+        if message := long_form.mixed_measurements(grid, [*taken, *found.keys() - unused]):
+            if not chosen:
                 raise InputError(message)
             log.warning("%s", message)
     if label and settings.horizon and all(each.column != label for each in chosen):
         chosen.append(_Feature(label, label, not numbers.is_numeric(label)))
     if not chosen:
         raise InputError(f"{path} has no measurements. Name some with --features: {grid.listing}.")
-    values = _read_features(grid, chosen, numbers, missing, MAX_DAMAGED * growing)
-    keys = _row_keys(grid, "" if settings.horizon else label) if growing else None
-    if not has_label.all():
-        stand_ins = np.where(has_label, np.arange(len(has_label)), has_label.argmax())
-        grid = replace(grid, cells=grid.cells | {label: grid.cells[label].take(stand_ins)})
-        numbers = Numbers(grid, settings.decimal, missing)
-    if label and not settings.label_kind and has_units(grid.cells[label]):
-        problem = "is a number with text beside it. Remove the text, or add --label-kind class."
-        raise grid.fault(label, has_label, problem)
-    labels = read_labels(grid, label, numbers, settings.label_kind) if label else None
-    _report(grid, chosen, values, left_out, is_forecast=bool(settings.horizon))
+    if twice := grid.repeated & {label, group, *(each.column for each in chosen)}:
+        raise InputError(f"{path} has more than one column called {min(twice)!r}. Rename one.")
+    labels = None
+    if label:
+        labels = read_labels(grid, label, numbers, settings.label_kind, has_label, growing=growing)
+    values = _read_features(grid, chosen, numbers, missing, growing=growing)
+    _report(grid, chosen, values, unused, is_forecast=bool(settings.horizon))
     measured = {each.name: values[each.name] for each in chosen if not each.is_category}
     label_name = next((each.name for each in chosen if each.column == label), label)
-    if labels is not None:
-        with np.errstate(over="ignore"):
-            measured.setdefault(label_name, as_floats(labels)[has_label].astype(np.float32))
-    warn_of_sentinels(path, measured)
-    stamps = [grid.cells[name] for name, reason in left_out.items() if reason == _TIMESTAMP]
+    targets = {label_name: labels} if isinstance(labels, np.ndarray) else {}
+    far = glitches(path, measured | targets)
+    if isinstance(labels, np.ndarray):
+        has_label = has_label & ~np.isnan(labels)
+    if label_name in far and labels is not None and settings.task != "anomaly":
+        has_label = has_label & ~far[label_name]
+    if labels is not None and not has_label.all():
+        if not has_label.any():
+            raise InputError(f"{path} has no reading of {label!r}. Check the sensor, or --label.")
+        labels = labels[np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
+    series = np.zeros(len(grid.lines), int)
+    for name in filter(None, (group, grid.match(TOPIC) if grid.has_keys else "")):
+        series = series * len(grid.cells[name].texts) + grid.cells[name].codes
+    if is_cut:
+        sound = {name: np.where(far[name], np.nan, measured[name]) for name in measured}
+        others = {n: grid.cells[n] for n in found if kinds.may_name_series(n, found[n], numbers)}
+        naming = [name for name in others if kinds.is_named_as_series(name)]
+        series = told_apart(path, series, times.values, others, sound, naming)
     return Table(
-        values,
+        path,
+        {
+            n: np.where(far.get(n, False), v.clip(-_LARGEST_INPUT, _LARGEST_INPUT), v).astype("f4")
+            for n, v in values.items()
+        },
         tuple(each.name for each in chosen if each.is_category),
+        {name: far[name] for name in measured if far[name].any()},
+        tuple(name for name, kind in unused.items() if kind == kinds.EMPTY),
         label_name,
         labels,
-        grid.cells[group] if group else None,
-        grid.lines,
-        sorter.is_series(left_out),
-        sorter.order(stamps),
-        stamps,
         has_label,
-        keys,
+        grid.cells[group] if group else None,
+        series,
+        times,
+        is_cut or bool(times.columns) or kinds.has_counter(grid, numbers, unused),
+        grid.lines,
+        _row_keys(grid, "" if settings.horizon else label) if keyed else np.zeros(0, np.uint64),
     )
 
 
@@ -157,16 +159,10 @@ class _Feature:
 
 
 def wide_grid(
-    path: Path,
-    settings: Data,
-    features: Sequence[str],
-    missing: Missing,
-    *,
-    labelled: bool,
-    growing: bool,
-    whole_lines: bool,
+    path: Path, settings: Data, *, labelled: bool, growing: bool, whole_lines: bool
 ) -> Grid:
     """The file's cells, with a column for each measurement even if it has a row for each."""
+    features = settings.features
     named = [*([settings.label] if labelled and settings.label else []), *features]
     likely = [*named, *(name.partition("=")[0] for name in features), *USUAL_LABELS]
     grid = read_grid(
@@ -175,8 +171,30 @@ def wide_grid(
     unknown = [name for name in grid.rejoined(named) if not grid.match(name)]
     if names := long_form.name_column(grid, unknown):
         group = _group_column(grid, settings.group, needed=labelled)
-        return long_form.widened(grid, names, group, Numbers(grid, settings.decimal, missing))
+        numbers = Numbers(grid, settings.decimal, Missing(settings.missing))
+        return long_form.widened(grid, names, group, numbers, settings.dates)
     return grid
+
+
+def _readings(grid: Grid, label: str, settings: Data) -> Grid:
+    """Without the messages that hold no measurement, or whose topic never has a named column."""
+    if not grid.has_keys:
+        return grid
+    numbers = Numbers(grid, settings.decimal, Missing(settings.missing))
+    times = read_times(grid, numbers, settings.dates or "day-first", (label,))
+    measured = [name for name in grid.cells.keys() - times.columns if numbers.is_numeric(name)]
+    kept = np.full(len(grid.lines), not measured)
+    for name in measured:
+        kept |= grid.cells[name].filled()
+    if (topics := grid.cells.get(TOPIC)) is not None:
+        for name in (
+            [label] if label else list(filter(None, map(grid.match, settings.features)))[:1]
+        ):
+            kept &= np.isin(topics.codes, topics.codes[grid.cells[name].filled() & kept])
+    if not kept.any():
+        return grid
+    left_out(grid.path, grid.lines[~kept].tolist(), "status messages")
+    return grid.filter(kept)
 
 
 def _group_column(grid: Grid, wanted: str | None, *, needed: bool) -> str:
@@ -186,7 +204,7 @@ def _group_column(grid: Grid, wanted: str | None, *, needed: bool) -> str:
         log.warning("%s has no column %r, so it is taken as one device.", grid.path.name, wanted)
         return ""
     group = grid.find(wanted, "--group")
-    if (nameless := grid.cells[group].where(operator.not_)).any():
+    if (nameless := ~grid.cells[group].filled()).any():
         raise grid.fault(group, nameless, "names no device. Fill the cell in.")
     return group
 
@@ -200,9 +218,9 @@ def _chosen(grid: Grid, names: Sequence[str], numbers: Numbers) -> list[_Feature
         asked = category or name
         column = grid.find(asked, "--features")
         is_words = not (numbers.is_numeric(column) or numbers.is_empty(column))
-        if is_words and not category and times.is_timestamp(column, grid.cells[column], numbers):
+        if is_words and not category and is_written_time(grid.cells[column]):
             problem = "is a time, not a number. Leave the column out of --features."
-            raise grid.fault(column, grid.cells[column].where(bool), problem)
+            raise grid.fault(column, grid.cells[column].filled(), problem)
         spelled = column if column_key(column) == column_key(asked) else asked
         first = chosen.setdefault(column, _Feature(spelled, column, bool(category) or is_words))
         if first.name != spelled:
@@ -214,7 +232,7 @@ def _chosen(grid: Grid, names: Sequence[str], numbers: Numbers) -> list[_Feature
 
 
 def _read_features(
-    grid: Grid, chosen: Sequence[_Feature], numbers: Numbers, missing: Missing, tolerance: float
+    grid: Grid, chosen: Sequence[_Feature], numbers: Numbers, missing: Missing, *, growing: bool
 ) -> dict[str, Array]:
     values: dict[str, Array] = {}
     for each in chosen:
@@ -222,120 +240,51 @@ def _read_features(
             words = one_hot(grid, each.column, missing)
             values |= {f"{each.name}={word}": column for word, column in words.items()}
         else:
-            values[each.name] = numbers.read(each.column, tolerance).astype(np.float32)
+            values[each.name] = numbers.read(each.column, growing=growing)
     return values
 
 
 def _row_keys(grid: Grid, label: str) -> Array:
     """A hash of each row's filled cells but its label, and of how many rows above are the same."""
-    keys = np.zeros(len(grid.lines), np.int64)
+    keys = np.zeros(len(grid.lines), np.uint64)
     for name in grid.cells.keys() - {label}:
-        keys += grid.cells[name].computed(partial(_cell_key, column_key(name)), np.int64)
+        salt = np.uint64(xxhash.xxh64_intdigest(column_key(name).encode()) | 1)
+        keys += mixed(grid.cells[name].hashes() * salt)
     order = np.argsort(keys, kind="stable")
-    keys[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return keys
-
-
-def _cell_key(column: str, cell: str) -> int:
-    return hash(f"{column}={cell}") if cell else 0
-
-
-class Sorter:
-    """Tells the columns that are not measurements, and the order in time that they give."""
-
-    def __init__(self, grid: Grid, numbers: Numbers, *, has_header: bool) -> None:
-        self._cells = grid.cells
-        self._length = len(grid.lines)
-        self._numbers = numbers
-        self._has_header = has_header
-        self._parts = times.time_parts(grid.cells, numbers)
-
-    def reason_to_leave_out(self, name: str) -> str | None:
-        numbers = self._numbers
-        if numbers.is_empty(name):
-            return "empty"
-        if name in self._parts.values():
-            return None if name == self._parts.get("hour") else _TIMESTAMP
-        if times.is_timestamp(name, self._cells[name], numbers):
-            return _TIMESTAMP
-        if not numbers.is_numeric(name):
-            return TEXT
-        values = numbers.roughly(name)
-        if _COUNTER_NAME.fullmatch(column_key(name)):
-            return _ROW_NUMBER
-        if _counts_up(values) and not times.is_cyclic(name, values):
-            return _ROW_NUMBER
-        if times.is_clock(name, values):
-            return _TIMESTAMP
-        if is_identifier(name) or (name == "column 1" and self._has_header):
-            return IDENTIFIER
-        if _counts_up(values[::-1]) and not times.is_cyclic(name, values[::-1]):
-            return _ROW_NUMBER
-        if _SERIES_NAME.fullmatch(column_key(name)) and _numbers_series(values):
-            return IDENTIFIER
-        return _LIST if numbers.is_list(name) else None
-
-    def is_series(self, left_out: Mapping[str, str]) -> bool:
-        """Whether the rows follow one another in time, so that neighbours are alike."""
-        if self._parts or {_TIMESTAMP, _ROW_NUMBER} & set(left_out.values()):
-            return True
-        numeric = filter(self._numbers.is_numeric, self._cells)
-        columns = ((name, self._numbers.roughly(name)) for name in numeric)
-        return any(_counts_up(values) and times.is_cyclic(name, values) for name, values in columns)
-
-    def order(self, stamps: Sequence[Cells]) -> Array:
-        """The row numbers by ISO time or by a time in parts, and else by the file's direction."""
-        rows = np.arange(self._length)
-        if times.is_newest_first(stamps):
-            rows = -rows
-        keys = [self._numbers.roughly(name) for name in self._parts.values()]
-        return np.lexsort([rows, *reversed(times.iso_ranks(stamps) + keys)])
-
-
-def is_identifier(name: str) -> bool:
-    return bool(_IDENTIFIER_NAME.search(name))
-
-
-def _counts_up(values: Array) -> bool:
-    return len(values) > 4 and bool((np.diff(values) == 1).mean() > 0.9)
-
-
-def _numbers_series(values: Array) -> bool:
-    """Whether these are the numbers 0, 1, 2 and so on, which a database gave its result's parts."""
-    distinct = np.unique(values)
-    return bool(distinct[0] in (0, 1) and (np.diff(distinct) == 1).all())
+    keys[order] += (np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])).view("u8")
+    return mixed(keys)
 
 
 def _report(
     grid: Grid,
     chosen: Sequence[_Feature],
     values: Mapping[str, Array],
-    left_out: Mapping[str, str],
+    unused: Mapping[str, str],
     *,
     is_forecast: bool,
 ) -> None:
     file = grid.path.name
     names = (each.name + " (a category)" * each.is_category for each in chosen)
     log.info("%s: %d rows. Features: %s.", file, len(grid.lines), ", ".join(names))
-    if left_out:
+    if unused:
         log.info(
             "%s: left out: %s. --features can name any that holds numbers or a few words.",
             file,
-            ", ".join(f"{name} ({reason})" for name, reason in left_out.items()),
+            ", ".join(f"{name} ({reason})" for name, reason in unused.items()),
         )
-    for name in (name for name, reason in left_out.items() if reason == _LIST):
+    for name in (name for name, reason in unused.items() if reason == kinds.LIST):
         log.warning(
             "%s: %s is left out, since %r looks like a list. If it is one number, add %s to "
             "--features.",
-            *(file, name, max(grid.cells[name]), name),
+            *(file, name, max(grid.cells[name].distinct), name),
             extra={"about": name},
         )
-    for name in (name for name, reason in left_out.items() if reason == TEXT):
+    for name in (name for name, reason in unused.items() if reason == kinds.TEXT):
         if has_units(grid.cells[name]):
             log.warning(
                 "%s: %s is left out, since its numbers have text beside them, as in %r. Remove "
                 "the text to use it.",
-                *(file, name, max(grid.cells[name])),
+                *(file, name, max(grid.cells[name].distinct)),
                 extra={"about": name},
             )
     empty = {name: int(np.isnan(column).sum()) for name, column in values.items()}

@@ -4,17 +4,19 @@ import difflib
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.util import find_spec
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from fedmq_shared.data.tables.cells import Cells
-from fedmq_shared.data.tables.rows import CUT_SHORT, SPACE, Row, Rows, read_rows
+from fedmq_shared.data.tables.damage import CUT_SHORT, NoRows, is_accident, left_out
+from fedmq_shared.data.tables.messages import TOPIC, device_and_name
+from fedmq_shared.data.tables.parser import Rows
+from fedmq_shared.data.tables.rows import read_rows
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key, short_key
 from fedmq_shared.tensors.packing import Array
@@ -22,14 +24,14 @@ from fedmq_shared.tensors.packing import Array
 log = logging.getLogger("fedmq")
 
 MAX_COLUMNS = 5000
-MAX_DAMAGED = 0.05  # the share of a growing table that power cuts and glitches may have spoilt
-_HEAD_ROWS, _BATCH_CELLS = 100, 4000
-_MIN_BULK_CHARACTERS = 2**20  # a smaller file is read in the time that polars takes to load
-_NUMBER = re.compile(r"[-+−]?[\d.,' \u00a0\u202f]*\d([eE][-+]?\d+)?")
+_HEAD_ROWS = 100
+_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d([eE][-+]?\d+)?")
 _SUMMING_UP = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b.{0,20}", re.IGNORECASE)
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error
 _WORD = re.compile(r"(?!(na|n/a|nan|null|none|unavailable|unknown)$).*[^-?]", re.IGNORECASE)
 _MAX_UNIT_ROWS = 4
+
+Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Grid:
     """Text, stripped. A column that had no name is called `column N`."""
     lines: Array
     separator: str | None
+    has_keys: bool = False
+    """Whether each row named its own values, so that rows may be of different kinds."""
+    repeated: frozenset[str] = frozenset()
+    """The columns that share their name with another. The second `x` is called `x (2)`."""
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -51,6 +57,8 @@ class Grid:
 
     def match(self, name: str) -> str | None:
         """The column that a user means by `name`, if there is one."""
+        if TOPIC in self.cells and column_key(name) not in self._by_key:
+            name = device_and_name(name)[1]
         return self._by_key.get(column_key(name)) or self._by_key.get(short_key(name))
 
     def find(self, name: str, flag: str) -> str:
@@ -87,8 +95,10 @@ class Grid:
         return InputError(f"{place}: {self.cells[column].at(row)[:60]!r} {problem}")
 
     def filter(self, kept: Array) -> "Grid":
-        cells = {name: column.filter(kept) for name, column in self.cells.items()}
-        return Grid(self.path, cells, self.lines[kept], self.separator)
+        if kept.all():
+            return self
+        cells = {name: column[kept] for name, column in self.cells.items()}
+        return replace(self, cells=cells, lines=self.lines[kept])
 
 
 def read_grid(
@@ -99,59 +109,37 @@ def read_grid(
     whole_lines: bool = False,
 ) -> Grid:
     """Reads a table whose header may hold one of `likely_names`. With None, it has no header."""
-    source = read_rows(path, whole_lines=whole_lines)
-    rows = (row for row in source.rows if "".join(row[1]).strip(SPACE))
-    head = list(islice(rows, _HEAD_ROWS))
+    rows, separator, keys = read_rows(path, growing=growing, whole_lines=whole_lines)
+    body = np.flatnonzero(rows.filled[: len(rows.lines)])
+    head = [(int(rows.lines[at]), rows.row(at)) for at in body[:_HEAD_ROWS]]
     if not head:
-        raise InputError(f"{path} is empty. Check the file.")
-    if likely_names is None:
+        raise NoRows(f"{path} is empty. Check the file.")
+    if keys and likely_names is None:
+        raise InputError(f"{path} is JSON, whose keys name its columns. Leave out --no-header.")
+    if keys:
+        header = keys
+    elif likely_names is None:
         header, below = _numbered_columns(path, head)
     else:
         at, header = _header(path, head, {short_key(name) for name in likely_names if name})
         below = _past_units(path, head[at + 1 :])
-    has_comments = 2 * sum(_is_comment(cells) for _, cells in below) <= len(below)
-    body = _data_rows(path, header, chain(below, rows), has_comments)
-    sample = list(islice(body, _HEAD_ROWS))
-    if not sample:
-        raise InputError(f"{path} has a header but no rows. Check the file.")
-    names = _names(path, header, [cells for _, cells in sample])
-    if columns := _in_bulk(source, sample[0], header, len(names)):
-        lines = sample[0][0] + np.arange(len(columns[0]))
-    else:
-        fitted = _fitted(path, len(names), chain(sample, body), MAX_DAMAGED * growing)
-        columns, lines = _row_by_row(fitted, len(names))
-    return Grid(path, dict(zip(names, columns, strict=True)), lines, source.separator)
-
-
-def _in_bulk(source: Rows, first: Row, header: list[str], width: int) -> list[Cells] | None:
-    """The columns of a large file in which no rule leaves out a row, if polars is installed."""
-    if len(source.text) < _MIN_BULK_CHARACTERS or not find_spec("polars"):
-        return None
-    from fedmq_shared.data.tables.bulk import clean_columns
-
-    if not (columns := clean_columns(source, first, header, width)):
-        return None
-    last = [column.at(len(column) - 1) for column in columns]
-    return None if _SUMMING_UP.fullmatch(last[0]) or not any(last[1:]) else columns
-
-
-def _row_by_row(rows: Iterator[Row], width: int) -> tuple[list[Cells], Array]:
-    """The columns of these rows, and their lines. Batches keep few texts in memory at once."""
-    parts, lines = [], []
-    while batch := list(islice(rows, _HEAD_ROWS + _BATCH_CELLS // width)):
-        columns = zip(*(cells for _, cells in batch), strict=True)
-        parts.append([Cells.of(each).mapped(lambda cell: cell.strip(SPACE)) for each in columns])
-        lines.append(np.array([line for line, _ in batch]))
-    return list(map(Cells.joined, zip(*parts, strict=True))), np.concatenate(lines)
+    if not keys:
+        body = _data_rows(path, rows, body[len(head) - len(below) :], header)
+    if not len(body):
+        raise NoRows(f"{path} has a header but no rows. Check the file.")
+    names, repeated = _names(path, header, [rows.row(at) for at in body[:_HEAD_ROWS]])
+    cells = {name: rows.column(place, body) for place, name in enumerate(names)}
+    grid = Grid(path, cells, rows.lines[body], separator, bool(keys), repeated)
+    return grid.filter(_fitting(grid, rows, body, growing=growing))
 
 
 def _filled(cells: Sequence[str]) -> list[str]:
-    return [text for cell in cells if (text := cell.strip(SPACE))]
+    return list(filter(None, cells))
 
 
 def _reach(cells: Sequence[str]) -> int:
     """How many cells there are up to the last that is filled."""
-    return max((place for place, cell in enumerate(cells, 1) if cell.strip(SPACE)), default=0)
+    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
 
 
 def _usual_width(head: list[Row]) -> int:
@@ -165,8 +153,6 @@ def _has_number(cells: Sequence[str]) -> bool:
 
 def _numbered_columns(path: Path, head: list[Row]) -> tuple[list[str], list[Row]]:
     """The names `column 1`, `column 2` and so on, and the rows that are below any title."""
-    if head[0][0] == 0:
-        raise InputError(f"{path} is JSON, whose keys name its columns. Leave out --no-header.")
     data = [row for row in head if _has_number(row[1]) and not _is_comment(row[1])] or head
     width = Counter(len(cells) for _, cells in data).most_common(1)[0][0]
     full = [row for row in data if len(row[1]) == width]
@@ -179,8 +165,6 @@ def _numbered_columns(path: Path, head: list[Row]) -> tuple[list[str], list[Row]
 
 def _header(path: Path, head: list[Row], likely: set[str]) -> tuple[int, list[str]]:
     """The header and its place: a full row with a likely name, or the fullest row of words."""
-    if head[0][0] == 0:  # the keys of JSON objects
-        return 0, head[0][1]
     width = _usual_width(head)
     for wanted in (likely, {"value"}):  # with one measurement a row, the names are in the cells
         named = [
@@ -248,32 +232,35 @@ def _past_units(path: Path, rows: list[Row]) -> list[Row]:
     return rows[count:]
 
 
-def _data_rows(
-    path: Path, header: list[str], rows: Iterator[Row], has_comments: bool
-) -> Iterator[Row]:
+def _data_rows(path: Path, rows: Rows, body: Array, header: list[str]) -> Array:
     """The rows that are not comments, repeats of the header, or notes or totals at the end."""
-    last: list[Row] = []
-    sums_seen = set()  # a word that heads two rows, such as `average`, is a value
-    for line, cells in rows:
-        first = cells[0].strip(SPACE)
-        if cells[1:] == header[1:] and first == header[0].strip(SPACE):
-            continue
-        if has_comments and first.startswith("#") and _is_comment(cells):
-            continue
-        lone_note = len(header) > 2 and not any(cells[1:]) and not _NUMBER.fullmatch(first)
-        if lone_note or (_SUMMING_UP.fullmatch(first) and first not in sums_seen):
-            sums_seen.add(first)
-            last.append((line, cells))
-            continue
-        yield from last
-        last.clear()
-        yield line, cells
-    for line, _ in last:
-        log.info("%s: line %d is a note or a total, and is left out.", path.name, line)
+    signs = np.frombuffer(rows.content, np.uint8)[rows.starts[rows.firsts[body]]]
+    is_comment = signs == ord("#")
+    is_comment[is_comment] = rows.column(0, body[is_comment]).where(_COMMENT.match)
+    if 2 * is_comment[:_HEAD_ROWS].sum() <= len(body[:_HEAD_ROWS]):
+        body = body[~is_comment]
+    headers = body[rows.filled[body] == len(_filled(header))]
+    for place in reversed(range(len(header) > 2, len(header))):  # the first may be a time
+        headers = headers[rows.column(place, headers).where(header[place].__eq__)]
+    body = body[~np.isin(body, headers)]
+    while len(body):
+        first, *others = rows.row(body[-1])
+        is_note = len(header) > 2 and not any(others) and not _NUMBER.fullmatch(first)
+        is_total = _SUMMING_UP.fullmatch(first)  # unless it heads another row too, as a value
+        if not is_note and (not is_total or first in rows.column(0, body[:-1]).distinct):
+            break
+        log.info(
+            "%s: line %d is a note or a total, and is left out.", path.name, rows.lines[body[-1]]
+        )
+        body = body[:-1]
+    return body
 
 
-def _names(path: Path, header: list[str], sample: list[list[str]]) -> list[str]:
-    names = [" ".join(cell.strip(SPACE).split()) for cell in header[: _reach(header)]]
+def _names(
+    path: Path, header: list[str], sample: list[list[str]]
+) -> tuple[list[str], frozenset[str]]:
+    """A name of its own for each column, and those of the columns that had the same."""
+    names = [" ".join(cell.split()) for cell in header[: _reach(header)]]
     one_longer = all(len(cells) > len(header) for cells in sample) and any(
         _reach(cells) == len(names) + 1 for cells in sample
     )
@@ -281,42 +268,34 @@ def _names(path: Path, header: list[str], sample: list[list[str]]) -> list[str]:
         names.insert(0, "")  # R writes no heading above its row names
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{path} has over {MAX_COLUMNS} columns. Save it as .npz instead.")
+    names[0] = re.sub(r"^\d\d:\d\d:[\d.]+$", "time", names[0])  # a serial monitor stamps each line
     names = [name or f"column {place}" for place, name in enumerate(names, 1)]
-    key, count = Counter(map(column_key, names)).most_common(1)[0]
-    if count > 1:
-        twice = next(name for name in names if column_key(name) == key)
-        raise InputError(f"{path} has more than one column called {twice!r}. Rename one.")
-    return names
+    keys, seen = list(map(column_key, names)), Counter[str]()
+    for place, key in enumerate(keys):
+        seen[key] += 1
+        if seen[key] > 1:
+            names[place] += f" ({seen[key]})"
+    return names, frozenset(name for name, key in zip(names, keys, strict=True) if seen[key] > 1)
 
 
-def _fitted(path: Path, width: int, rows: Iterator[Row], tolerance: float) -> Iterator[Row]:
-    """The rows, checked for too many or too few cells, which would shift values to other names.
-
-    A share of such rows up to `tolerance` is left out.
-    """
-    misfits: list[tuple[int, int]] = []  # the line, and its count of cells
-    count = line = 0
-    for line, cells in rows:
-        if misfits and not tolerance:
-            break
-        count += 1
-        if len(cells) == width or (len(cells) > width and _reach(cells) <= width):
-            yield line, cells[:width]
-        else:
-            misfits.append((line, len(cells)))
-    is_cut_short = count > 1 and misfits and misfits[-1][0] == line and misfits[-1][1] < width
-    if is_cut_short:
-        misfits.pop()
-    if len(misfits) > tolerance * count:
+def _fitting(grid: Grid, rows: Rows, body: Array, *, growing: bool) -> Array:
+    """The mask of the rows with a cell for each column. In others, values may have shifted."""
+    path, width = grid.path, len(grid.cells)
+    fits: Array = rows.filled[body] == sum(cells.filled() for cells in grid.cells.values())
+    if grid.separator:
+        fits &= (rows.widths[body] >= width) & ~rows.has_open_quote[body]
+    misfits = body[~fits].tolist()
+    if len(body) > 1 and not fits[-1] and rows.widths[body[-1]] < width:
+        log.warning(CUT_SHORT, path.name, rows.lines[misfits.pop()])
+    has_numbers = any(_has_number(rows.row(at)) for at in body[fits][:_HEAD_ROWS])
+    damaged = [at for at in misfits if not has_numbers or _has_number(rows.row(at))]
+    if not is_accident(len(damaged), len(body), growing=growing):
+        place = f"{path}, line {rows.lines[damaged[0]]}"
+        if rows.has_open_quote[damaged[0]]:
+            raise InputError(f"{place}: a quotation mark is not closed. Close or remove it.")
         raise InputError(
-            f"{path}, line {misfits[0][0]} has {misfits[0][1]} cells, but there are {width} "
-            "columns. Look for a missing or stray separator, such as a decimal comma without "
-            "quotes."
+            f"{place} has {rows.widths[damaged[0]]} cells, but there are {width} columns. Look "
+            "for a missing or stray separator, such as a decimal comma without quotes."
         )
-    if is_cut_short:
-        log.warning(CUT_SHORT, path.name, line)
-    if misfits:
-        log.warning(
-            "%s: lines with too many or too few cells, such as line %d, are left out: %d.",
-            *(path.name, misfits[0][0], len(misfits)),
-        )
+    left_out(path, rows.lines[misfits].tolist(), "lines with too many or too few cells")
+    return fits

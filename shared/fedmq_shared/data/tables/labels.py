@@ -6,19 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedmq_shared.config.settings import Data
 from fedmq_shared.data.records import MAX_WHOLE_CLASSES, Coded
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.missing import Missing
-from fedmq_shared.data.tables.numbers import Numbers
+from fedmq_shared.data.tables.numbers import Numbers, has_units
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import class_key, column_key
+from fedmq_shared.schema import MAX_CLASSES, class_key, column_key
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
 USUAL_LABELS = ("label", "class", "target")
-_HEAD_ROWS = 1000
+_CLASS_NAME = re.compile(r"class(id|no|number|label)?|category")
+_MIN_ROWS_PER_STRAY = 50
 _WHOLE = re.compile(r"^'?\+?(-?[0-9]+)([.,]0{0,2})?$")
 
 
@@ -34,32 +36,58 @@ def label_column(grid: Grid, wanted: str | None, *, is_optional: bool) -> str:
     return usual[0]
 
 
-def labelled_rows(grid: Grid, label: str, missing: Missing, *, are_kept: bool) -> Array:
+def most_classes(label: str, *, is_forecast: bool) -> int:
+    """With more different whole numbers than this, a label is a measurement."""
+    if _CLASS_NAME.fullmatch(column_key(label)):
+        return MAX_CLASSES
+    return 2 if is_forecast else MAX_WHOLE_CLASSES
+
+
+def labelled_rows(grid: Grid, label: str, missing: Missing, settings: Data) -> Array:
     """The mask of the rows that have a label. It warns of the others."""
-    empty = missing.among_names(grid.cells[label])
+    cells = grid.cells[label]
+    empty = missing.among_names(cells)
     if empty.all():
         raise InputError(f"{grid.path} has no row with a value for {label!r}. Check --label.")
     if empty.any():
-        fate = "which serve only as inputs" if are_kept else "left out"
+        fate = "which serve only as inputs" if settings.window or settings.horizon else "left out"
         log.warning("%s: rows with no %s, %s: %d.", grid.path.name, label, fate, empty.sum())
+    if settings.label_kind != "number" and (strays := _strays(cells[~empty], settings)):
+        is_stray = cells.where(strays.__contains__)
+        fault = grid.fault(label, is_stray, "is unlike the other classes, and counts as no label.")
+        log.warning("%s If it is one, name it with --classes.", fault)
+        empty |= is_stray
     return ~empty
 
 
-def read_labels(grid: Grid, name: str, numbers: Numbers, kind: str | None) -> Cells | Array:
-    """The labels as text, or as floats if they may be measurements. Every row must have one."""
-    cells = grid.cells[name]
-    are_varied = kind is None and any(map(_are_varied, (cells.head(_HEAD_ROWS), cells)))
-    if kind != "number" and not (are_varied and numbers.is_numeric(name)):
-        return cells.mapped(_plain_name)
-    values = numbers.read(name)
-    if (empty := np.isnan(values)).any():
-        raise grid.fault(name, empty, "is not a number. Correct or empty the cell.")
-    return values
+def _strays(cells: Cells, settings: Data) -> set[str]:
+    """The rare labels that are the start of a common one, or a fraction among whole numbers."""
+    if len(cells.texts) > MAX_WHOLE_CLASSES or settings.horizon:
+        return set()
+    counts = dict(zip(cells.distinct, cells.counts().tolist(), strict=True))
+    rare = {text for text, count in counts.items() if count < 3 and text not in settings.classes}
+    common = [_plain_name(text) for text in counts.keys() - rare]
+    if _MIN_ROWS_PER_STRAY * sum(map(counts.__getitem__, rare)) > max(len(cells), 50) or not common:
+        return set()
+    if len(common) > 1 and all(map(_WHOLE.match, common)):
+        return {text for text in rare if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text)}
+    keys = set(map(class_key, common))
+    torn = (text for text in rare if class_key(text) not in keys and not _WHOLE.match(text))
+    return {text for text in torn if any(name.startswith(text) for name in common)}
 
 
-def _are_varied(cells: Cells) -> bool:
-    are_many = len(cells.distinct()) > MAX_WHOLE_CLASSES
-    return are_many or bool(cells.looks_like("[.,][0-9]*[1-9]").any())
+def read_labels(
+    grid: Grid, name: str, numbers: Numbers, kind: str | None, has_label: Array, *, growing: bool
+) -> Cells | Array:
+    """The labels as text, or as floats if they may be measurements. Those have NaN for none."""
+    cells = grid.cells[name][np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
+    if not kind and has_units(cells):
+        problem = "is a number with text beside it. Remove the text, or add --label-kind class."
+        raise grid.fault(name, has_label, problem)
+    are_varied = len(cells.texts) > MAX_WHOLE_CLASSES or cells.looks_like("[.,][0-9]*[1-9]").any()
+    if kind == "number" or (not kind and are_varied and numbers.is_numeric(name)):
+        return numbers.read(name, growing=growing, forgiving=growing)
+    return cells.mapped(_plain_name)
 
 
 def _plain_name(cell: str) -> str:
@@ -75,16 +103,15 @@ def _as_text(labels: Cells | Array) -> Cells:
     if isinstance(labels, Cells):
         return labels
     distinct, codes = np.unique(labels, return_inverse=True)
-    return Cells([str(value).removesuffix(".0") for value in distinct.tolist()], codes)
+    return Cells.of(str(value).removesuffix(".0") for value in distinct.tolist())[codes]
 
 
 def classes_or_numbers(
-    parts: Sequence[Cells | Array], kind: str | None, *, is_forecast: bool
+    parts: Sequence[Cells | Array], kind: str | None, max_classes: int
 ) -> Coded | Array:
     """Tables' labels as classes, or as numbers if `kind` says so or they look like measurements."""
     numbers = np.concatenate([as_floats(part) for part in parts])
     if kind is None and (np.abs(numbers) < 1e30).all():
-        max_classes = 2 if is_forecast else MAX_WHOLE_CLASSES
         is_measured = (numbers % 1).any() or len(np.unique(numbers)) > max_classes
         kind = "number" if is_measured else "class"
     return numbers if kind == "number" else coded(Cells.joined(map(_as_text, parts)))
@@ -92,7 +119,6 @@ def classes_or_numbers(
 
 def coded(cells: Cells) -> Coded:
     """Texts as codes, with each name spelled as it most often is."""
-    texts, codes = cells.numbered()
-    counts = np.bincount(codes)
+    texts, codes, counts = cells.distinct, cells.codes, cells.counts()
     order = sorted(range(len(texts)), key=lambda at: (-counts[at], texts[at]))
     return Coded.of(np.argsort(order)[codes], [texts[at] for at in order])

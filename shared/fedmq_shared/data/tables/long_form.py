@@ -9,7 +9,7 @@ import numpy as np
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.numbers import Numbers
-from fedmq_shared.data.tables.times import is_clock, is_timestamp, time_parts
+from fedmq_shared.data.tables.times import read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
@@ -25,8 +25,7 @@ def name_column(grid: Grid, unknown: Sequence[str]) -> str | None:
     """The column whose cells hold one of the `unknown` names, which no column has."""
     wanted = set(map(column_key, unknown))
     for name, cells in grid.cells.items() if wanted else ():
-        distinct = cells.distinct()
-        if len(distinct) <= _MAX_MEASUREMENTS and wanted & set(map(column_key, distinct)):
+        if len(cells.texts) <= _MAX_MEASUREMENTS and wanted & set(map(column_key, cells.distinct)):
             return name
     return None
 
@@ -36,7 +35,7 @@ def mixed_measurements(grid: Grid, used: Sequence[str]) -> str | None:
     by_key = {column_key(name): name for name in grid.cells}
     values = [by_key[key] for key in _VALUE_NAMES if by_key.get(key) in used]
     for name in (by_key[key] for key in NAME_NAMES if values and key in by_key):
-        kinds = grid.cells[name].distinct()
+        kinds = sorted(grid.cells[name].distinct)
         if name not in used and len(kinds) > 1:
             return (
                 f"{grid.path} has one measurement a row: {values[0]!r} mixes "
@@ -46,9 +45,9 @@ def mixed_measurements(grid: Grid, used: Sequence[str]) -> str | None:
     return None
 
 
-def widened(grid: Grid, names: str, group: str, numbers: Numbers) -> Grid:
+def widened(grid: Grid, names: str, group: str, numbers: Numbers, dates: str | None) -> Grid:
     """A row for each time and device, with a column for each name in the column `names`."""
-    times = _time_columns(grid, numbers)
+    times = read_times(grid, numbers, dates, (names, group)).columns
     others = [name for name in grid.cells if name not in (names, group, *times)]
     value = _value_column(grid, names, others, numbers)
     if not times:
@@ -68,7 +67,7 @@ def widened(grid: Grid, names: str, group: str, numbers: Numbers) -> Grid:
         fix = "Remove one." if group else "If there are several devices, add --group."
         raise grid.fault(names, again, f"has a second value for the same time. {fix}")
     starts, places = np.unique(first, return_inverse=True)
-    measured, codes = kinds.numbered()
+    measured, codes = kinds.distinct, kinds.codes
     if sum(map(bool, measured)) > 1 and len(starts) > 0.9 * len(each):
         raise InputError(
             f"{grid.path} has one measurement a row, and they were not taken at the same times. "
@@ -76,33 +75,25 @@ def widened(grid: Grid, names: str, group: str, numbers: Numbers) -> Grid:
         )
     taken = {column_key(name) for name in (names, value, *filter(None, measured))}
     wide = {  # what all of a row's measurements have in common, such as a label
-        name: column.take(starts)
+        name: column[starts]
         for name, column in cells.items()
         if column_key(name) not in taken and (_first_alike(first, column) == first).all()
     }
     values_then_empty = Cells.joined([cells[value], Cells.of([""])])
-    for code, name in enumerate(measured):
-        if name:
+    for code in dict.fromkeys(codes.tolist()):
+        if name := measured[code]:
             rows = np.full(len(starts), len(each))
             rows[places[codes == code]] = each[codes == code]
-            wide[name] = values_then_empty.take(rows)
+            wide[name] = values_then_empty[rows]
     log.info("%s: one measurement a row. Each name in %s becomes a column.", grid.path.name, names)
     return replace(grid, cells=wide, lines=grid.lines[starts])
 
 
 def _first_alike(first: Array, cells: Cells) -> Array:
     """For each row, the first row that has the same `first` and the same cell."""
-    pairs = first.astype(np.int64) * len(first) + cells.numbered()[1]
+    pairs = first.astype(np.int64) * len(first) + cells.codes
     _, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
     return firsts[places]
-
-
-def _time_columns(grid: Grid, numbers: Numbers) -> list[str]:
-    return [*time_parts(grid.cells, numbers).values()] or [
-        name
-        for name, cells in grid.cells.items()
-        if is_timestamp(name, cells, numbers) or is_clock(name, numbers.roughly(name))
-    ]
 
 
 def _value_column(grid: Grid, names: str, others: Sequence[str], numbers: Numbers) -> str:

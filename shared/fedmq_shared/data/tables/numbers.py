@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.data.tables.damage import is_accident
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.missing import Missing
 from fedmq_shared.schema import TRUTHS
@@ -18,9 +19,8 @@ log = logging.getLogger("fedmq")
 Mark = Literal["point", "comma"]
 
 _SWITCHES = TRUTHS | {"on": "1", "off": "0"}
-_LARGEST = 1e30
 _HEAD_ROWS = 1000
-_GROUPING = "' \u00a0\u202f\u2019"
+_GROUPING = "' \u2019"
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -45,71 +45,39 @@ class _Column:
         self._missing = missing
 
     @cached_property
-    def head(self) -> "_Column":
-        """The first cells, which often settle a question about all of them."""
-        return _Column(self.cells.head(_HEAD_ROWS), self._missing)
-
-    @property
-    def is_long(self) -> bool:
-        return len(self.cells) > _HEAD_ROWS
-
-    @cached_property
     def empty(self) -> Array:
         return self._missing.among_numbers(self.cells)
 
     @cached_property
-    def is_empty(self) -> bool:
-        if self.is_long and not self.head.is_empty:
-            return False
-        return bool((self.empty | np.isin(self.roughly, self._missing.numbers)).all())
-
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether `cells.floats` has every cell that is not empty."""
-        if self.is_long and not self.head.is_plain:
-            return False
-        return bool((np.isfinite(self.cells.floats) | self.empty).all())
-
-    @cached_property
-    def roughly(self) -> Array:
-        if self.is_plain or not self.cells.looks_like(",").any():
-            return self.cells.floats
-        return self.cells.mapped(lambda cell: cell.replace(",", ".", 1)).floats
-
-    @cached_property
-    def point(self) -> Array:
-        """The cells that are numbers with a decimal point, if with any mark."""
-        return ~self.empty if self.is_plain else self.cells.looks_like(_PATTERNS["point"])
-
-    @cached_property
-    def comma(self) -> Array:
-        """The cells that are numbers with a decimal comma, if with any mark."""
-        return self.cells.looks_like(_PATTERNS["comma"])
+    def written_with(self) -> dict[str, Array]:
+        """For each decimal mark, the cells that are numbers if that is the one."""
+        return {mark: self.cells.looks_like(pattern) for mark, pattern in _PATTERNS.items()}
 
     @cached_property
     def is_numeric(self) -> bool:
-        numbers = self.point if self.is_plain else self.point | self.comma
-        return bool(numbers.any() and 2 * numbers.sum() > (~self.empty).sum())
+        numbers = np.count_nonzero(self.written_with["point"] | self.written_with["comma"])
+        return bool(
+            numbers and (2 * numbers > len(self.cells) or 2 * numbers > (~self.empty).sum())
+        )
 
     @cached_property
     def marks(self) -> dict[str, int]:
         """How many cells can be read only with each mark, for the marks that have any."""
-        if self.is_plain and self.is_long and self.head.marks:
-            return self.head.marks
-        only = {"point": self.point & ~self.comma, "comma": self.comma & ~self.point}
+        point, comma = self.written_with.values()
+        only = {"point": point & ~comma, "comma": comma & ~point}
         return {mark: int(cells.sum()) for mark, cells in only.items() if cells.any()}
 
     def ambiguous(self) -> Array:
-        mask: Array = self.point & self.comma & self.cells.looks_like("[.,]")
+        point, comma = self.written_with.values()
+        mask: Array = point & comma & self.cells.looks_like("[.,]")
         return mask
 
 
 def has_units(cells: Cells) -> bool:
     """Whether a column seems to hold measurements with text beside them, such as `21.5 °C`."""
-    head = cells.head(_HEAD_ROWS)
-    with_text = head.looks_like(r"^[^\w]?[-+]?[0-9]+([.,][0-9]+)? ?[^0-9.,][^0-9]{0,5}$")
-    enough = 10 if head.looks_like("[0-9][.,][0-9]").any() else 50
-    return bool(len(head.distinct()) > enough and with_text.mean() > 0.5)
+    with_text = cells.looks_like(r"^[^\w]?[-+]?[0-9]+([.,][0-9]+)? ?[^0-9.,][^0-9]{0,5}$")
+    enough = 10 if cells.looks_like("[0-9][.,][0-9]").any() else 50
+    return bool(len(cells.texts) > enough and with_text.mean() > 0.5)
 
 
 def _plainly(table: Mapping[int, int | None], cell: str) -> str:
@@ -141,25 +109,39 @@ class Numbers:
 
     def is_empty(self, name: str) -> bool:
         """Whether no cell of the column holds a reading."""
-        return self._columns[name].is_empty
+        column = self._columns[name]
+        return bool((column.empty | np.isin(self.roughly(name), self._missing.numbers)).all())
 
     def is_list(self, name: str) -> bool:
         """Whether cells such as `204,204,205` are more likely lists than numbers with thousands."""
         column = self._columns[name]
-        return not column.is_plain and bool((column.cells.looks_like(_LIST) | column.empty).all())
+        return bool((column.cells.looks_like(_LIST) | column.empty).all())
 
     def roughly(self, name: str) -> Array:
         """Floats for telling what kind of column this is, with NaN for any unusual cell."""
-        return self._columns[name].roughly
+        cells = self._columns[name].cells
+        if cells.looks_like(",").any():
+            cells = cells.mapped(lambda cell: cell.replace(",", ".", 1))
+        return cells.floats
 
-    def read(self, name: str, tolerance: float = 0.0) -> Array:
-        """Floats, with NaN for an empty cell, and for a share of others up to `tolerance`."""
+    def read(self, name: str, *, growing: bool = False, forgiving: bool = True) -> Array:
+        """Floats, with NaN for an empty cell and, if `forgiving`, for a few that are no number."""
         column, mark = self._columns[name], self._mark_in(name)
-        is_ready = column.is_plain and mark == "point"
-        values = column.cells.floats if is_ready else self._parsed(name, mark, tolerance)
-        values = np.where(column.empty | np.isin(values, self._missing.numbers), np.nan, values)
-        if (absurd := np.abs(values) > _LARGEST).any():
-            raise self._grid.fault(name, absurd, "is too large. Correct or empty the cell.")
+        wrong = ~(column.written_with[mark] | column.empty)
+        if wrong.any():
+            problem = f"is not a number with a decimal {mark}."
+            if not (forgiving and is_accident(wrong.sum(), len(wrong), growing=growing)):
+                fix = (
+                    "Correct the cell, name it with --missing if it means no reading, or leave "
+                    "the column out with --features."
+                )
+                raise self._grid.fault(name, wrong, f"{problem} {fix}")
+            fault = self._grid.fault(name, wrong, problem)
+            log.warning("%s Such cells count as empty.", fault, extra={"about": name})
+        values, is_empty = column.cells.floats, wrong | column.empty
+        if mark == "comma" or (np.isnan(values) & ~is_empty).any():
+            values = column.cells.mapped(partial(_plainly, _TO_PLAIN[mark])).floats
+        values = np.where(is_empty | np.isin(values, self._missing.numbers), np.nan, values)
         if not self._mark and _falls_apart(values) and not column.marks:
             log.warning(
                 "%s: %s is read with a decimal %s, but its fractions lie far below its whole "
@@ -169,37 +151,17 @@ class Numbers:
             )
         return values
 
-    def _parsed(self, name: str, mark: str, tolerance: float) -> Array:
-        column = self._columns[name]
-        if (wrong := ~((column.point if mark == "point" else column.comma) | column.empty)).any():
-            problem = f"is not a number with a decimal {mark}."
-            if wrong.mean() > tolerance:
-                fix = (
-                    "Correct the cell, name it with --missing if it means no reading, or leave "
-                    "the column out with --features."
-                )
-                raise self._grid.fault(name, wrong, f"{problem} {fix}")
-            fault = self._grid.fault(name, wrong, problem)
-            log.warning("%s Such cells count as empty.", fault, extra={"about": name})
-        values = column.cells.mapped(partial(_plainly, _TO_PLAIN[mark])).floats
-        return np.where(wrong, np.nan, values)
-
     @cached_property
     def _marks_in_file(self) -> set[str]:
         return {m for column in self._columns.values() if column.is_numeric for m in column.marks}
 
-    def _is_all_plain(self) -> bool:
-        return all(column.is_plain or not column.is_numeric for column in self._columns.values())
-
     def _mark_in(self, name: str) -> str:
         """The column's decimal mark, told by its own cells or else by the file's."""
         column, separator = self._columns[name], self._grid.separator
-        if column.is_plain and not self._mark and separator == "," and self._is_all_plain():
-            return "point"
         if self._mark or column.marks or not column.ambiguous().any():
             return self._mark or max(column.marks, key=column.marks.__getitem__, default="point")
         marks = self._marks_in_file
-        has_commas = not column.is_plain and column.cells.looks_like(",").any()
+        has_commas = column.cells.looks_like(",").any()
         if marks == {"point"} or (not marks and not has_commas and separator != ";"):
             return "point"
         if marks == {"comma"} and separator is not None:

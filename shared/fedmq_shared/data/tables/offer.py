@@ -16,11 +16,14 @@ from fedmq_shared.data.disclosure import MIN_REPEATS, MIN_ROWS, are_rare
 from fedmq_shared.data.records import MAX_WHOLE_CLASSES
 from fedmq_shared.data.tables import long_form
 from fedmq_shared.data.tables.cells import Cells
-from fedmq_shared.data.tables.columns import IDENTIFIER, TEXT, Sorter, is_identifier, wide_grid
+from fedmq_shared.data.tables.columns import wide_grid
+from fedmq_shared.data.tables.damage import NoRows
 from fedmq_shared.data.tables.grid import Grid
-from fedmq_shared.data.tables.labels import USUAL_LABELS
+from fedmq_shared.data.tables.kinds import IDENTIFIER, TEXT, is_identifier, kind_of
+from fedmq_shared.data.tables.labels import USUAL_LABELS, most_classes
 from fedmq_shared.data.tables.missing import Missing
 from fedmq_shared.data.tables.numbers import Numbers
+from fedmq_shared.data.tables.times import read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import class_key, column_key, short_key
 
@@ -65,7 +68,10 @@ def _check(files: Sequence[Path], owners: Data, run: Data, asked: list[tuple[str
     """Refuses a column that is not offered. Words are counted over all the files together."""
     words: dict[tuple[str, str], Counter[str]] = {}
     for file in files:
-        table = _OwnersTable(file, owners, [name for _, name in asked])
+        try:
+            table = _OwnersTable(file, owners, [name for _, name in asked])
+        except NoRows:
+            continue
         for flag in ("--label", "--features"):
             for name in table.grid.rejoined([name for each, name in asked if each == flag]):
                 column = table.grid.find(name, flag)
@@ -97,20 +103,18 @@ class _OwnersTable:
 
     def __init__(self, file: Path, owners: Data, asked: Sequence[str]) -> None:
         missing = Missing(owners.missing)
-        grid = wide_grid(
-            file, owners, owners.features, missing, labelled=True, growing=True, whole_lines=True
-        )
+        grid = wide_grid(file, owners, labelled=True, growing=True, whole_lines=True)
         self._group = grid.match(owners.group) if owners.group else None
         unknown = [name for name in grid.rejoined(asked) if not grid.match(name)]
         names = None if owners.features else long_form.name_column(grid, unknown)
         if names and _names_measurements(grid, names):
             numbers = Numbers(grid, owners.decimal, missing)
-            grid = long_form.widened(grid, names, self._group or "", numbers)
+            grid = long_form.widened(grid, names, self._group or "", numbers, owners.dates)
         self.grid = grid
         self.named = set(map(grid.match, [*grid.rejoined(owners.features), owners.label or ""]))
         self._owners = owners
         self._numbers = Numbers(grid, owners.decimal, missing)
-        self._sorter = Sorter(grid, self._numbers, has_header=owners.header)
+        self._times = read_times(grid, self._numbers, owners.dates, ())
 
     def is_text(self, column: str) -> bool:
         return not (self._numbers.is_numeric(column) or self._numbers.is_empty(column))
@@ -120,7 +124,7 @@ class _OwnersTable:
         if run.label_kind:
             return run.label_kind == "class"
         distinct = np.unique(self._numbers.roughly(column))
-        most = 2 if run.horizon else MAX_WHOLE_CLASSES
+        most = most_classes(column, is_forecast=bool(run.horizon))
         distinct = distinct[~np.isnan(distinct)]
         return len(distinct) <= most and not (distinct % 1).any()
 
@@ -132,7 +136,7 @@ class _OwnersTable:
             return "the --group"
         if are_words and _names_someone(column):
             return IDENTIFIER
-        reason = self._sorter.reason_to_leave_out(column)
+        reason = kind_of(self.grid, column, self._numbers, self._times, self._owners)
         may_be_the_label = reason == TEXT and not self._owners.label
         return None if may_be_the_label or self._numbers.is_empty(column) else reason
 
@@ -149,7 +153,8 @@ def _names_measurements(grid: Grid, column: str) -> bool:
 
 
 def _counted(cells: Cells) -> Counter[str]:
-    return Counter(filter(None, cells.mapped(class_key)))
+    words = cells[cells.filled()].mapped(class_key)
+    return Counter(dict(zip(words.distinct, words.counts().tolist(), strict=True)))
 
 
 def _reason_to_keep_words(counts: Counter[str]) -> str | None:

@@ -1,89 +1,242 @@
-"""Which columns of a table tell the time, and the order that they put its rows in."""
+"""Which columns of a table tell the time, and the time of each row."""
 
+import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from datetime import datetime
-from itertools import pairwise
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
+from dateutil import parser
 
-from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.data.tables.cells import Cells, text_of
+from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.numbers import Numbers
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
 
-DATE_OR_TIME = r"[0-9][-/.][0-9]{1,2}[-/.][0-9]|[0-9]:[0-9]{2}|[0-9]{1,2}[- ][A-Za-z]{3}"
-_TIME_NAME = re.compile(r"(unix|utc|local)?(date|time|datetime|timestamp|epoch|ts)(utc|m?s)?")
-_ISO_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([ T][0-9]{2}:[0-9:.]+ ?(Z|[-+][0-9]{2}:?[0-9]{2})?)?$"
-_HEAD_ROWS = 2000
+log = logging.getLogger("fedmq")
+
+_DAY = 86400
+_DATE = r"\d[-/.年]\d\d?[-/.月]\d|\d[-. ]+[^\W\d]{3,9}[-., ]+\d|^[^\W\d]{3,9}\.? +\d\d?\w*,? \d"
+_DATE_OR_TIME = rf"{_DATE}|\d:\d\d|^\d{{8}}[T_ -]\d|^\d{{4}}-(W?\d\d|\d{{3}})\b"
+_CLOCK = re.compile(
+    rb"(?:(?<!\d)(?=\d\d?[:h]\d\d)|^\d{8}[T_ -]?(?=(?:\d\d){2,3}\b|\d{4,6}Z)"
+    rb"|^\d+[-./]\d+[-./]\d+[T_ ](?=\d\d?[-.]\d\d(?!:)))"
+    rb"(?P<h>\d\d?)([-:.h]?)(?P<m>\d\d)(?:\2(?P<s>\d\d)(?:[.,:](?P<f>\d+))?)?"
+)
+_NUMBERED_DATE = re.compile(r"(?<![\d:])(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_ORDERS = {"day-first": (4, 3, 1), "month-first": (4, 1, 3), "year-first": (1, 3, 4)}
+_COUNTS_TIME = re.compile(r".*(time|date).*|(unix|utc)?(epoch|ts|millis)(utc|m?s)?")
 _PARTS = {  # each part's usual names, and its greatest value
     "year": ("year|yr|yy|yyyy", 9999),
     "month": ("month|mon?|mm", 12),
     "day": ("day|dy|dd|doy|dayof(month|year)", 366),
     "hour": ("hour|hr|hh|hourofday", 2400),
-    "minute": ("minute|min|mn|mi", 59),
+    "minute": ("minute|min|mn|mi|mm", 59),
     "second": ("second|sec|ss", 60),
 }
 
 
-def is_timestamp(name: str, cells: Cells, numbers: Numbers) -> bool:
-    """Whether a column is named as a time, or is text that mostly looks like one."""
-    if _TIME_NAME.fullmatch(re.sub(r"\W", "", column_key(name))):
-        return True
-    return not numbers.is_numeric(name) and bool(cells.looks_like(DATE_OR_TIME).mean() > 0.5)
+class Times(NamedTuple):
+    """A table's columns of times, and what they say together."""
+
+    columns: Collection[str]
+    values: Array | None = None
+    """Each row's time, or NaN where it cannot be read."""
+    are_seconds: bool = False
+    """False for a count in an unknown unit, such as a device's uptime."""
+    hour: str = ""
+    """The one of `columns` that is a measurement too."""
+    form: str = ""
+    """`iso` or `parts` for the forms by which the rules of earlier releases sorted rows."""
 
 
-def is_clock(name: str, values: Array) -> bool:
-    """Whether a column of numbers rises as a clock does, and has a clock's name or size."""
+def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collection[str]) -> Times:
+    """The times in the columns that are not `taken`. `order` is that of --dates."""
+    dates, clocks, counts, unread = {}, {}, {}, []
+    for name, cells in grid.cells.items():
+        if name in taken:
+            continue
+        if is_written_time(cells):
+            days, seconds = _written(grid, name, order)
+            if np.isfinite(days).mean() > 0.5:
+                dates[name] = days + np.nan_to_num(seconds)
+            elif np.isfinite(seconds).mean() > 0.5 and cells.looks_like(_DATE).mean() < 0.5:
+                clocks[name] = seconds
+            elif not numbers.is_numeric(name):
+                unread.append(name)
+        if numbers.is_numeric(name) and name not in dates:
+            values = numbers.roughly(name)
+            unit, is_named = _unix_unit(values), _COUNTS_TIME.fullmatch(column_key(name))
+            if unit and (is_named or _runs_on(values)):
+                dates[name] = values / unit
+            elif is_named and _runs_on(values):
+                counts[name] = values
+    best = max(dates, key=lambda name: len(grid.cells[name].texts), default="")
+    is_by_day = bool(best) and not np.nansum(dates[best] % _DAY)
+    parts = _parts(grid, numbers, has_date=is_by_day)
+    columns = {*dates, *clocks, *counts, *unread, *parts.values()}
+    clock = next(iter(clocks.values()), None)
+    if (parts and not best) or (is_by_day and (parts or clocks)):
+        values = _from_parts({part: numbers.roughly(name) for part, name in parts.items()})
+        if not parts.keys() & {"year", "month"}:
+            values = values + dates[best]
+        if clock is not None and "hour" not in parts:
+            values = values + clock
+        return Times(columns, values, True, parts.get("hour", ""), "parts" if parts else "")
+    if best:
+        is_iso = grid.cells[best].looks_like(r"^\d{4}-\d\d-\d\d([ T]\d\d:|$)").all()
+        return Times(columns, dates[best], True, parts.get("hour", ""), "iso" if is_iso else "")
+    if clock is not None:
+        steps = np.diff(clock, prepend=clock[0])
+        midnights = np.where((np.abs(steps) > 0.8 * _DAY) & _runs_one_way(clock), steps, 0)
+        return Times(columns, clock - _DAY * np.cumsum(np.sign(midnights)), True)
+    if unread:
+        note = "%s: a time such as %r cannot be read, so the rows keep their order, with no gaps."
+        log.warning(note, grid.path.name, grid.cells[unread[0]].at(0))
+    return Times(columns, next(iter(counts.values()), None))
+
+
+def is_written_time(cells: Cells) -> bool:
+    """Whether most of a column's cells look like a date or a time of day."""
+    is_compact = cells.looks_like(r"^\d{8}(\d\d){0,3}$")
+    if is_compact.mean() > 0.5:
+        return bool(re.match(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]", cells.at(is_compact.argmax())))
+    return bool(2 * cells.looks_like(_DATE_OR_TIME).sum() > cells.filled().sum())
+
+
+def _written(grid: Grid, name: str, order: str | None) -> tuple[Array, Array]:
+    """The start of each cell's day, and its time of day. Either is NaN where there is none."""
+    cells = grid.cells[name]
+    days, seconds = _without_clock(cells)
+    numbered = next(filter(None, map(_NUMBERED_DATE.search, days.distinct)), None)
+    orders = [order] if order else list(_ORDERS) if numbered else ["day-first"]
+    readings = {each: np.array([_day(text, each) for text in days.distinct]) for each in orders}
+    if len(orders) > 1:
+        assert numbered
+        order = _likeliest(grid, name, readings, is_dotted=numbered[2] == ".")
+    return readings[order or orders[0]][days.codes[cells.codes]], seconds[cells.codes]
+
+
+def _without_clock(cells: Cells) -> tuple[Cells, Array]:
+    """The different texts at 0:00, which leaves few for the library, and the seconds taken off."""
+    texts, layouts = cells.texts.copy(), cells.with_ones(b"023456789")
+    codes, seconds = texts.view(np.uint8).reshape(len(texts), -1), np.full(len(texts), np.nan)
+    by_layout = np.split(np.argsort(layouts.codes, kind="stable"), np.cumsum(layouts.counts()))
+    for layout, rows in zip(layouts.texts.tolist(), by_layout, strict=False):
+        if not (clock := _CLOCK.search(layout)):
+            continue
+        fields = {key: np.zeros(len(rows)) for key in "hmsf"}
+        for key, field in fields.items():
+            for place in range(*clock.span(key)):
+                field[:] = 10 * field + (codes[rows, place] - ord("0"))
+                codes[rows, place] = ord("0")
+        hours = fields["h"] % 12 if re.search(r"(?i)\d ?[ap]\.?m", text_of(layout)) else fields["h"]
+        fraction = fields["f"] / 10.0 ** len(clock["f"] or b"")
+        is_valid = (hours <= 24) & (fields["m"] < 60)
+        seconds[rows] = np.where(is_valid, 3600 * hours + 60 * fields["m"] + fields["s"], np.nan)
+        seconds[rows] += fraction + _DAY / 2 * bool(re.search(rb"(?i)\d ?p\.?m", layout))
+    return Cells.packed(texts), seconds
+
+
+def _day(text: str, order: str) -> float:
+    """The Unix time at which a text's day begins, or NaN. Without an offset, it is in UTC."""
+    content = text.encode()
+    if clock := _CLOCK.search(content):
+        day, zone = text_of(content[: clock.start("h")]), text_of(content[clock.end() :])
+        zone = re.sub(r"(?i)[ap]\.?m\.?|(GMT|UTC)(?=[-+])|\b[A-Z]{1,3}T\b|[(\[].*", "", zone)
+        text = f"{re.sub(r'[T_ :,-]+$', '', day)} 00:00{zone}" if re.search(r"\d", day) else ""
+    if date := _NUMBERED_DATE.search(text):
+        year, month, day = date.group(*_ORDERS[order])
+        year = year if len(year) > 2 else f"{19 if int(year) > 68 else 20}{year:0>2}"
+        text = text.replace(date[0], f"{year}-{month:0>2}-{day:0>2}")
+    text = re.sub("[年月]", "-", re.sub(r"^(\d{8})(\d\d)$", r"\1T\2", text)).replace("日", "")
+    for parse in (parser.isoparse, _spelled):
+        with suppress(ValueError, OverflowError):
+            moment = parse(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return np.nan
+
+
+def _spelled(text: str) -> datetime:
+    if not re.search(_DATE, text) or re.match(r"\d{4}\D(1[3-9]|[2-9]\d)", text):
+        raise ValueError("no date")  # the library would make one up, or swap day and month
+    return parser.parse(text, default=datetime(2000, 1, 1), tzinfos=lambda _, offset: offset or 0)
+
+
+def _likeliest(grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: bool) -> str:
+    """The order of day, month and year in which most dates exist, and follow most closely."""
+    most = max(np.isfinite(days).sum() for days in readings.values())
+    leaps = {
+        order: np.diff(np.unique(days[np.isfinite(days)])).max(initial=0)
+        for order, days in readings.items()
+        if np.isfinite(days).sum() == most and not (is_dotted and order == "month-first")
+    }
+    best, *others = sorted(leaps, key=leaps.__getitem__) or ["month-first"]
+    if not others or not leaps[best]:
+        return best
+    problem = f"may be {best} or {others[0]}."
+    fault = grid.fault(name, grid.cells[name].filled(), problem)
+    ranks = [np.argsort(readings[order]) for order in (best, others[0])]
+    if 2 * leaps[best] > leaps[others[0]] and not np.array_equal(*ranks):
+        raise grid.fault(name, grid.cells[name].filled(), f"{problem} Say which with --dates.")
+    log.warning("%s It is read as %s, which leaves fewer gaps. --dates settles it.", fault, best)
+    return best
+
+
+def _unix_unit(values: Array) -> float | None:
+    """The counts in a second, if these could be Unix times from this century."""
+    for unit in (1, 1e3, 1e6, 1e9):
+        if ((values > 9.4e8 * unit) & (values < 4.2e9 * unit)).mean() > 0.5:
+            return unit
+    return None
+
+
+def _runs_one_way(values: Array) -> bool:
     steps = np.diff(values)
-    timely = "time" in name.lower() or "date" in name.lower() or (values > 1e9).all()
-    return bool(timely and len(steps) and (steps >= 0).mean() > 0.95 and steps.any())
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    return bool(max(rises, falls) > 9 * min(rises, falls))
 
 
-def is_cyclic(name: str, values: Array) -> bool:
-    """Whether a column that counts up is the hour, the month or the like, which come round."""
-    if any(re.fullmatch(_PARTS[part][0], column_key(name)) for part in ("month", "hour")):
-        return bool(np.nanmax(values) <= 24)
-    return bool(np.nanmin(values) in (0, 1) and (np.diff(values) == -23).any()) and (
-        np.nanmax(values) - np.nanmin(values) == 23
-    )
+def _runs_on(values: Array) -> bool:
+    """Whether numbers run as a clock does: one way, or at even steps once they are sorted."""
+    if _runs_one_way(values):
+        return True
+    levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    if len(levels) < 10 or (counts == counts.max()).mean() < 0.8:
+        return False
+    steps = np.diff(levels)
+    return bool(np.isclose(steps, np.median(steps), 0.2, 0).mean() > 0.8)
 
 
-def time_parts(names: Iterable[str], numbers: Numbers) -> dict[str, str]:
+def _parts(grid: Grid, numbers: Numbers, *, has_date: bool) -> dict[str, str]:
     """The column of each part of a time that is spread over several, from the year down."""
-    found = {}
+    found: dict[str, str] = {}
+    keys = {name: re.sub(r"^#|\(\d\)$", "", column_key(name)) for name in grid.cells}
     for part, (pattern, greatest) in _PARTS.items():
-        for name in names:
-            if re.fullmatch(pattern, column_key(name).lstrip("#")):
-                values = numbers.roughly(name)
-                if ((values >= 0) & (values <= greatest) & (values == np.floor(values))).all():
-                    found[part] = name
-        if part not in found and part != "month":  # the day may be that of the year
-            break
-    return found if len(found) > 1 else {}
+        for name in (name for name, key in keys.items() if re.fullmatch(pattern, key)):
+            values = numbers.roughly(name)
+            is_valid = (values >= 0) & (values <= greatest) & (values == np.floor(values))
+            if is_valid.mean() > 0.95 and name not in found.values():
+                found.setdefault(part, name)
+    if "hour" not in found:
+        found = {part: found[part] for part in ("year", "month", "day") if part in found}
+    if len(found.keys() & {"year", "month", "day"}) > 1:
+        return found
+    return {p: found[p] for p in ("hour", "minute", "second") if p in found and has_date}
 
 
-def iso_ranks(stamps: Iterable[Cells]) -> list[Array]:
-    """Numbers that sort the rows by the first column of ISO times, if there is one."""
-    for cells in stamps:
-        if cells.head(1).looks_like(_ISO_TIME).all() and cells.looks_like(_ISO_TIME).all():
-            if cells.looks_like(":.*[0-9][-+]").all():  # offsets may differ, as summer time begins
-                with suppress(ValueError):
-                    return [cells.computed(lambda c: datetime.fromisoformat(c).timestamp(), float)]
-            return [cells.ranks()]
-    return []
-
-
-def is_newest_first(stamps: Sequence[Cells]) -> bool:
-    """Whether times in any format run backwards.
-
-    From one row to the next, mostly one number in a time changes, and that shows the direction.
-    """
-    rows = zip(*(cells.head(_HEAD_ROWS) for cells in stamps), strict=True)
-    times = [[int(digits) for digits in re.findall("[0-9]{1,30}", " ".join(row))] for row in rows]
-    falls = []
-    for before, after in pairwise(times):
-        changes = [new < old for old, new in zip(before, after, strict=False) if new != old]
-        falls += changes if len(changes) == 1 else []
-    return len(falls) > 2 and sum(falls) > 0.8 * len(falls)
+def _from_parts(parts: dict[str, Array]) -> Array:
+    """Seconds from the parts of a time. Without a day, they are counted from midnight."""
+    hours = parts.get("hour", np.zeros(1))
+    if np.nanmedian(hours) > 24:  # such as 1430
+        hours = hours // 100 + hours % 100 / 60
+    seconds: Array = 3600 * hours + 60 * parts.get("minute", 0) + parts.get("second", 0)
+    if not parts.keys() & {"year", "month"}:
+        return seconds
+    months = 12 * (parts.get("year", 2000) - 1970) + parts.get("month", 1) - 1
+    starts = np.nan_to_num(months).clip(-1e5, 1e5).astype(int).astype("M8[M]").astype("M8[s]")
+    seconds = seconds + starts.astype(float) + _DAY * (parts.get("day", 1) - 1)
+    return np.where(np.isnan(months), np.nan, seconds)

@@ -1,9 +1,10 @@
 """Tables as loggers and databases save them."""
 
+import csv
+import io
 import json
 
 import numpy as np
-import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +14,8 @@ from fedmq import InputError
 from fedmq.local.federation import Federation
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.data.paths import read_records
-from fedmq_shared.data.tables import bulk, grid
 from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.data.tables.parser import parsed
 from fedmq_shared.schema import agreed
 
 X = [round(20 + 7 * n % 23 * 0.5, 1) for n in range(48)]
@@ -24,7 +25,7 @@ ROWS = list(zip(TIMES, X, Y, strict=True))
 
 
 @pytest.fixture
-def read(tmp_path, either_reader):
+def read(tmp_path):
     def read(lines, **settings):
         (tmp_path / "log.csv").write_text("\n".join(lines) + "\n")
         return read_records(tmp_path / "log.csv", resolve({"label": "y"} | settings))
@@ -239,34 +240,18 @@ def test_predict_reads_a_file_as_its_run_did(tmp_path):
     assert len(rows) == 52 and len({row.split(",")[1] for row in rows[-3:]}) == 1
 
 
-def test_a_clean_file_is_not_parsed_row_by_row(tmp_path, monkeypatch):
-    monkeypatch.delattr(grid, "_fitted")
-    monkeypatch.setattr(grid, "_MIN_BULK_CHARACTERS", 0)
-    table = lines('"{t}", {x},{y},"a, b",', "A title", "time,x,y,note,")
-    (tmp_path / "log.csv").write_text("\n".join(table))
-    assert_x_and_y(read_records(tmp_path / "log.csv", resolve({"label": "y"})))
+def test_quotes_padding_and_a_title_together(read):
+    assert_x_and_y(read(lines('"{t}", {x},{y},"a, b",', "A title", "time,x,y,note,")))
 
 
-CELLS = ["1", "2.5", "", " ", " 3", "a b", '"a,b"', ' "a,b"', '"a""b"', '"a" ', '"', 'a"b', '""']
-CELLS += ["#", "# a", "y", "z", "Total", '"a\nb"', "\u00a04", "\t", "1,2", "\n", '" a"', '"a"b']
+CELLS = ["1", "2.5", "", "a b", "a,b", 'a"b', '"a"', '",', "#", "a\nb", "é", ",", "1,\n,2"]
 
 
-@given(st.lists(st.lists(st.sampled_from(CELLS), min_size=3, max_size=3), min_size=1, max_size=3))
-def test_the_fast_reader_agrees_with_the_careful_one(tmp_path_factory, rows):
-    file = tmp_path_factory.getbasetemp() / "either.csv"
-    file.write_text("\n".join(["x,y,z", *["1,2,3"] * 120, *map(",".join, rows)]))
-
-    def outcome():
-        try:
-            found = grid.read_grid(file, ["y"])
-        except InputError as error:
-            return str(error)
-        return [list(cells) for cells in found.cells.values()], found.lines.tolist()
-
-    careful = outcome()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grid, "_MIN_BULK_CHARACTERS", 0)
-        assert careful == outcome()
+@given(st.lists(st.lists(st.sampled_from(CELLS), min_size=2, max_size=4), min_size=1, max_size=5))
+def test_the_parser_reads_what_the_standard_library_writes(rows):
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    found = parsed(text.getvalue(), ",")
+    assert [found.row(at) for at in range(len(rows))] == rows
 
 
 def test_a_folder_gets_each_kind_of_notice_once(tmp_path, caplog):
@@ -279,6 +264,6 @@ def test_a_folder_gets_each_kind_of_notice_once(tmp_path, caplog):
     assert "-200. Likewise in 1 more file." in first_gap and other_gap.endswith("-999.")
 
 
-@given(st.lists(st.text("019.eE+-_ infaty\u0663\0", max_size=5), min_size=1, max_size=30))
-def test_polars_and_python_read_the_same_floats(texts):
-    np.testing.assert_equal(bulk._SeriesCells(pl.Series(texts)).floats, Cells.of(texts).floats)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=30))
+def test_floats_are_read_exactly(numbers):
+    assert Cells.of(map(repr, numbers)).floats.tolist() == numbers

@@ -11,8 +11,6 @@ from fedmq_shared.config.loading import resolve
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.data.split import Split
 
-pytestmark = pytest.mark.usefixtures("either_reader")
-
 HEADER = "time,Température,load,state"
 ROWS = [
     "2026-01-01 10:00:00,20.5,1200,0",

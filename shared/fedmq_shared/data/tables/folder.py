@@ -1,0 +1,198 @@
+"""Reads several tables as one: their common columns, and each row once."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import Notices, held, say_once
+from fedmq_shared.data.records import Coded, Records, check_size
+from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.data.tables.columns import Table, read_table
+from fedmq_shared.data.tables.damage import NoRows
+from fedmq_shared.data.tables.labels import classes_or_numbers, coded, most_classes
+from fedmq_shared.errors import InputError
+from fedmq_shared.schema import all_columns, category_of, class_key, places_in, short_key
+from fedmq_shared.tensors.packing import Array
+
+log = logging.getLogger("fedmq")
+
+
+class Combined(NamedTuple):
+    """The rows of all tables, one under another."""
+
+    records: Records
+    series: Array
+    times: Array
+    has_label: Array
+    keys: Array
+
+
+def read_all(
+    files: Sequence[Path], settings: Data, *, growing: bool, whole_lines: bool
+) -> list[Table]:
+    """The tables in those of `files` that have rows."""
+    tables, empty, keyed = [], [], growing or len(files) > 1
+    notices: list[Notices] = [[] for _ in files]
+    try:
+        for file, own in zip(files, notices, strict=True):
+            try:
+                with held(own):
+                    table = read_table(
+                        file,
+                        settings,
+                        labelled=True,
+                        keyed=keyed,
+                        growing=growing,
+                        whole_lines=whole_lines,
+                    )
+                tables.append(table)
+            except NoRows as error:
+                empty.append((file, error))
+    finally:
+        say_once(notices)
+    if not tables:
+        raise empty[0][1]
+    if empty:
+        log.warning(
+            "Left out, as they have no rows: %s.", ", ".join(file.name for file, _ in empty)
+        )
+    return tables
+
+
+def combined(source: Path, tables: Sequence[Table], settings: Data) -> Combined:
+    labels = [table.labels for table in tables if table.labels is not None]
+    if 0 < len(labels) < len(tables):
+        bare = next(table.path for table in tables if table.labels is None)
+        raise InputError(
+            f"{bare} has no label, unlike other tables. Give all of them one, or none."
+        )
+    logs = list(dict.fromkeys(_unzipped(table.path) for table in tables))
+    numbers = [logs.index(_unzipped(table.path)) for table in tables]
+    of_rows = np.repeat(numbers, [len(table.lines) for table in tables])
+    records, stems = _inputs(source, tables, settings), _stems(source, logs)
+    if labels:
+        most = most_classes(records.label, is_forecast=bool(settings.horizon))
+        records = replace(records, labels=classes_or_numbers(labels, settings.label_kind, most))
+    if sorted(stem.lower() for stem in stems) == ["test", "train"]:
+        records = replace(
+            records, for_testing=np.array([s.lower() == "test" for s in stems])[of_rows]
+        )
+    elif len(logs) > 1:
+        records = replace(records, groups=Coded.of(of_rows, stems))
+    if groups := [table.groups for table in tables if table.groups is not None]:
+        records = replace(records, groups=coded(Cells.joined(groups)))
+    times = [
+        np.full(len(t.lines), np.nan) if t.times.values is None else t.times.values for t in tables
+    ]
+    whole = Combined(
+        records,
+        np.concatenate([table.series for table in tables]) * len(logs) + of_rows,
+        np.concatenate(times),
+        np.concatenate([table.has_label for table in tables]),
+        np.concatenate([table.keys for table in tables]),
+    )
+    if len(tables) == 1 or (kept := _first_copies(tables)).all():
+        return whole
+    log.warning("Rows that are in two files of one log count once: %d.", (~kept).sum())
+    return Combined(records.subset(np.flatnonzero(kept)), *(part[kept] for part in whole[1:]))
+
+
+def _unzipped(file: Path) -> Path:
+    return file.with_name(file.name.removesuffix(".gz"))
+
+
+def _first_copies(tables: Sequence[Table]) -> Array:
+    """The mask of the rows that no earlier file of their log has. Rotation only adds to a name."""
+    seen: dict[Path, Array] = {}
+    kept = []
+    for table in tables:
+        name = _unzipped(table.path)
+        if table.times.columns:  # or else equal rows may be different readings
+            name = name.with_name(name.name.partition(".")[0] or name.name)
+        earlier = seen.get(name, table.keys[:0])
+        kept.append(~np.isin(table.keys, earlier))
+        seen[name] = np.concatenate([earlier, table.keys])
+    return np.concatenate(kept)
+
+
+def _stems(source: Path, files: Sequence[Path]) -> list[str]:
+    """The files' names, or their folders if that is what tells them apart."""
+    stems = [file.name.rsplit(".", 1)[0] for file in files]
+    if len(set(map(class_key, stems))) == len(stems):
+        return stems
+    folders = [file.parent.relative_to(source).as_posix() for file in files]
+    return (
+        folders if len(set(folders)) == len(files) else [str(f.relative_to(source)) for f in files]
+    )
+
+
+def _inputs(source: Path, tables: Sequence[Table], settings: Data) -> Records:
+    """The tables' features. A glitch counts as empty, except to a detector."""
+    categories = tuple(dict.fromkeys(name for table in tables for name in table.categories))
+    columns = _common_columns(source, tables, categories)
+    count, start = sum(len(table.lines) for table in tables), 0
+    check_size(source, 4 * count * len(columns), "Name fewer columns with --features.")
+    blank = [0 if category_of(name, categories) else np.nan for name in columns]
+    values, has_glitch = np.full((count, len(columns)), blank, np.float32), np.zeros(count, bool)
+    for table in tables:
+        rows, names = slice(start, start + len(table.lines)), list(table.features)
+        for column, place in enumerate(places_in(columns, names)):
+            if place is not None:
+                values[rows, column] = table.features[names[place]]
+                if (is_glitch := table.glitches.get(names[place])) is None:
+                    continue
+                if settings.task == "anomaly":
+                    has_glitch[rows] |= is_glitch
+                else:
+                    values[rows, column][is_glitch] = np.nan
+        start = rows.stop
+    return Records(
+        str(source),
+        "table",
+        values,
+        None,
+        columns,
+        tables[0].label,
+        categories=categories,
+        horizon=settings.horizon or 0,
+        has_glitch=has_glitch if has_glitch.any() else None,
+    )
+
+
+def _common_columns(
+    source: Path, tables: Sequence[Table], categories: Sequence[str]
+) -> tuple[str, ...]:
+    """The measurements that most tables have, if only as empty columns, and all their words."""
+    held_by = [[*table.features, *table.empty] for table in tables]
+    names: list[str] = []
+    for table in tables:
+        own = list(table.features)
+        names += [n for n, at in zip(own, places_in(own, names), strict=True) if at is None]
+    if both := set(map(short_key, categories)) & set(map(short_key, names)):
+        dead = all(
+            np.isnan(v).all() for t in tables for n, v in t.features.items() if short_key(n) in both
+        )
+        if not dead:
+            raise InputError(
+                f"{min(both)!r} holds numbers in one table of {source}, and words in another. If a "
+                "word means no reading, name it with --missing."
+            )
+    names = [n for n in names if not category_of(n, categories) and short_key(n) not in both]
+    has = np.array([[at is not None for at in places_in(names, own)] for own in held_by], bool)
+    is_common = 2 * has.sum(0) > len(tables)
+    for table, own in zip(tables, has, strict=True):
+        if lacking := [name for name, is_held in zip(names, own, strict=True) if not is_held]:
+            problem = f"{table.path} has no column {lacking[0]!r}"
+            if not (categories or (own & is_common).any()) and table is not tables[0]:
+                raise InputError(f"{problem}. Name the columns alike in every file.")
+            note = (
+                "%s. If most tables have a column, it counts as empty there; else it is left out."
+            )
+            log.warning(note, problem)
+    common = [name for name, is_kept in zip(names, is_common, strict=True) if is_kept]
+    return all_columns([common, *(list(table.features) for table in tables)], categories)

@@ -1,0 +1,127 @@
+"""Puts a table's rows into series, each in order of time, and cuts those at gaps."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.tensors.packing import Array
+
+log = logging.getLogger("fedmq")
+
+_STEADY_SHARE, _SHUFFLED_SHARE = 0.75, 0.2
+_GAP, _UNSTEADY_GAP = 1.5, 10
+_MIN_SERIES_ROWS, _MAX_CANDIDATES = 5, 8
+
+
+class Series(NamedTuple):
+    """The rows of one source of readings, in order of time."""
+
+    rows: Array
+    starts: Array
+    """Where in `rows` a stretch begins, after a gap or a clock that stepped back."""
+    step: float | None = None
+    """The time from one row to the next, if that is steady."""
+
+
+def by_code(codes: Array) -> list[Array]:
+    """The row numbers that have each code."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+
+
+def filled_forward(values: Array) -> Array:
+    """For each cell, the row of the latest that is not NaN, or else 0."""
+    rows = np.arange(len(values)).reshape(-1, *(1,) * (values.ndim - 1))
+    return np.maximum.accumulate(np.where(np.isnan(values), 0, rows))
+
+
+def in_time(rows: Array, times: Array) -> Series:
+    """The series of these rows. One that has no time stays behind the row above it."""
+    times = times[rows]
+    if np.isnan(times).all():
+        return Series(rows, np.zeros(0, int))
+    times = np.nan_to_num(times[filled_forward(times)], nan=times[np.isfinite(times).argmax()])
+    order = _order(times)
+    steps = np.diff(times[order])
+    if not (steps > 0).any():
+        return Series(rows[order], np.zeros(0, int))
+    usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
+    is_even = (steps > 0) & (np.abs(steps - np.roll(steps, 1)) < 0.1 * steps)
+    if (is_even | (np.abs(steps - usual) <= (_GAP - 1) * usual)).mean() < _STEADY_SHARE:
+        longest = _UNSTEADY_GAP * np.quantile(steps[steps > 0], 0.9)  # as in a log of changes
+        return Series(rows[order], np.flatnonzero((steps < 0) | (steps > longest)) + 1)
+    breaks = np.flatnonzero((steps < 0) | (steps > _GAP * usual))
+    around = np.median(steps.take(breaks[:, None] + np.arange(-4, 5), mode="wrap"), 1)
+    is_slower = (steps[breaks] > 0) & (steps[breaks] <= _GAP * around)  # the rate was changed
+    return Series(rows[order], breaks[~is_slower] + 1, usual)
+
+
+def _order(times: Array) -> Array:
+    """The rows sorted by time, unless that would interleave what a clock counted twice."""
+    order, steps = np.arange(len(times)), np.diff(times)
+    rises, falls = (steps > 0).sum(), (steps < 0).sum()
+    if falls > rises:
+        order, steps = order[::-1], -steps[::-1]
+    if not (rises and falls):
+        return order
+    by_time = order[np.argsort(times[order], kind="stable")]
+    close = 0.75 * np.median(steps[steps > 0])
+    crowded = (np.diff(times[by_time]) < close).sum() - ((steps >= 0) & (steps < close)).sum()
+    is_shuffled = min(rises, falls) > _SHUFFLED_SHARE * (rises + falls)
+    return by_time if is_shuffled or crowded <= min(rises, falls) else order
+
+
+def told_apart(
+    path: Path,
+    known: Array,
+    times: Array | None,
+    columns: Mapping[str, Cells],
+    measured: Mapping[str, Array],
+    naming: Sequence[str],
+) -> Array:
+    """Each row's series: its `known` one, divided by any of `columns` that tells several apart.
+
+    Those in `naming` are called as if they did.
+    """
+    order = np.argsort(known, kind="stable") if times is None else np.lexsort([times, known])
+    few = [n for n, c in columns.items() if 1 < len(c.texts) <= len(c) / _MIN_SERIES_ROWS]
+    few = sorted(few, key=lambda name: (name in measured, len(columns[name].texts)))
+    ties = _ties(known, times) if few else 0
+    for names in (each for n in (1, 2) for each in combinations(few[:_MAX_CANDIDATES], n)):
+        codes = known
+        for name in names:
+            codes = codes.astype(np.int64) * len(columns[name].texts) + columns[name].codes
+        changes = (np.diff(codes[order]) != 0).mean()
+        if ties > 0.2:  # they were read at the same times
+            is_telling = _ties(codes, times) < 0.1 * ties and len(np.unique(codes)) < 4 * len(
+                np.unique(known)
+            ) / (1 - ties)
+        elif len(names) > 1 or names[0] in measured:
+            continue
+        elif changes > 0.2:  # they take turns
+            apart = order[np.argsort(codes[order], kind="stable")]
+            is_telling = any(_jumps(v[apart]) < 0.5 * _jumps(v[order]) for v in measured.values())
+        else:  # one follows another
+            is_telling = names[0] in naming
+        if is_telling:
+            note = "%s: each %s is a series of its own. With --group %s, each is also a device."
+            log.info(note, path.name, " and ".join(names), names[0])
+            return np.unique(codes, return_inverse=True)[1]
+    return known
+
+
+def _ties(codes: Array, times: Array | None) -> float:
+    """The share of the rows that have the time of an earlier one with their code."""
+    if times is None:
+        return 0.0
+    order = np.lexsort([times, codes])
+    return float(((np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)).mean())
+
+
+def _jumps(values: Array) -> float:
+    return float(np.nansum(np.abs(np.diff(values[~np.isnan(values)]))))
