@@ -1,6 +1,7 @@
 """The files from which a trained model can be built again, in a run's or a client's folder."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from fedmq_shared import storage

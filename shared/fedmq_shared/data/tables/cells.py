@@ -1,7 +1,7 @@
 """A column of text, on which a test is made once for all the cells that are alike."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from fedmq_shared.tensors.packing import Array
 
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _FLOAT = r"(?ai)^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?$"
 
 
@@ -21,18 +22,32 @@ class Cells:
 
     @staticmethod
     def packed(texts: Array) -> "Cells":
-        distinct, codes = np.unique(_hashes(texts), return_inverse=True)
+        """As `np.unique` would give, but by a hash table, which is several times as fast."""
+        hashes = _hashes(texts)
+        in_order = np.sort(hashes)
+        distinct = np.append(in_order[:1], in_order[1:][in_order[1:] != in_order[:-1]])
+        if len(distinct) == len(texts):
+            return Cells(texts, np.arange(len(texts), dtype=np.int32))
+        bits = len(distinct).bit_length() + 3
+        table, shift = np.zeros(2**bits, np.int32), np.uint64(64 - bits)
+        table[distinct * _SPREAD >> shift] = np.arange(len(distinct))
+        codes = table.take((hashes * _SPREAD >> shift).view(np.int64))
+        collided = np.flatnonzero(distinct.take(codes) != hashes)
+        codes[collided] = np.searchsorted(distinct, hashes[collided])
         rows = np.empty(len(distinct), int)
         rows[codes] = np.arange(len(codes))
-        return Cells(texts[rows], codes.astype(np.int32))
+        return Cells(texts[rows], codes)
 
     @staticmethod
     def of(cells: Iterable[str]) -> "Cells":
         return Cells.packed(np.array([cell.encode() for cell in cells], bytes))
 
     @staticmethod
-    def joined(parts: Iterable["Cells"]) -> "Cells":
-        return Cells.packed(np.concatenate([part.texts[part.codes] for part in parts]))
+    def joined(parts: Sequence["Cells"]) -> "Cells":
+        texts = Cells.packed(np.concatenate([part.texts for part in parts]))
+        starts = np.cumsum([0, *(len(part.texts) for part in parts)])
+        codes = [texts.codes[start:].take(p.codes) for start, p in zip(starts, parts, strict=False)]
+        return Cells(texts.texts, np.concatenate(codes))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -76,7 +91,7 @@ class Cells:
         """The cells that are numbers as a program writes them, with NaN for the others."""
         are_floats = self._shapes.where(re.compile(_FLOAT).search)
         values = np.full(len(self.texts), np.nan)
-        values[are_floats] = list(map(float, self.texts[are_floats].tolist()))
+        values[are_floats] = np.fromiter(map(float, self.texts[are_floats].tolist()), float)
         return self._of_cells(values)
 
     def with_ones(self, digits: bytes) -> "Cells":
@@ -89,8 +104,9 @@ class Cells:
         return self.with_ones(b"23456789")
 
     def _of_cells(self, of_texts: Array) -> Array:
-        values: Array = of_texts[self.codes]
-        return values
+        if of_texts.dtype == bool and (of_texts.all() or not of_texts.any()):
+            return np.full(len(self), of_texts.any())
+        return of_texts.take(self.codes)
 
 
 def text_of(cell: bytes) -> str:
@@ -109,5 +125,7 @@ def _hashes(texts: Array) -> Array:
     words = np.ascontiguousarray(texts, f"S{8 * count}").view("<u8").reshape(-1, count)
     hashes: Array = words[:, -1]
     for word in words.T[-2::-1] if count > 1 else ():  # from the end, so that padding is nothing
-        hashes = mixed(hashes) + word
+        hashes = hashes * _SPREAD
+        hashes ^= hashes >> np.uint64(32)
+        hashes += word
     return hashes

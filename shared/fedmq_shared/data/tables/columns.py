@@ -16,7 +16,13 @@ from fedmq_shared.data.tables.cells import Cells, mixed
 from fedmq_shared.data.tables.damage import left_out
 from fedmq_shared.data.tables.glitches import glitches
 from fedmq_shared.data.tables.grid import Grid, read_grid
-from fedmq_shared.data.tables.labels import USUAL_LABELS, label_column, labelled_rows, read_labels
+from fedmq_shared.data.tables.labels import (
+    USUAL_LABELS,
+    label_column,
+    labelled_rows,
+    read_labels,
+    with_stand_ins,
+)
 from fedmq_shared.data.tables.messages import TOPIC
 from fedmq_shared.data.tables.missing import Missing
 from fedmq_shared.data.tables.numbers import Numbers, has_units
@@ -112,30 +118,29 @@ def read_table(
     label_name = next((each.name for each in chosen if each.column == label), label)
     targets = {label_name: labels} if isinstance(labels, np.ndarray) else {}
     far = glitches(path, measured | targets)
+    for name in far.keys() & measured:
+        values[name] = values[name].clip(-_LARGEST_INPUT, _LARGEST_INPUT)
     if isinstance(labels, np.ndarray):
         has_label = has_label & ~np.isnan(labels)
     if label_name in far and labels is not None and settings.task != "anomaly":
         has_label = has_label & ~far[label_name]
-    if labels is not None and not has_label.all():
-        if not has_label.any():
-            raise InputError(f"{path} has no reading of {label!r}. Check the sensor, or --label.")
-        labels = labels[np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
+    if not has_label.any():
+        raise InputError(f"{path} has no reading of {label!r}. Check the sensor, or --label.")
+    if labels is not None:
+        labels = with_stand_ins(labels, has_label)
     series = np.zeros(len(grid.lines), int)
     for name in filter(None, (group, grid.match(TOPIC) if grid.has_keys else "")):
         series = series * len(grid.cells[name].texts) + grid.cells[name].codes
     if is_cut:
-        sound = {name: np.where(far[name], np.nan, measured[name]) for name in measured}
+        sound = {name: np.where(far.get(name, False), np.nan, measured[name]) for name in measured}
         others = {n: grid.cells[n] for n in found if kinds.may_name_series(n, found[n], numbers)}
         naming = [name for name in others if kinds.is_named_as_series(name)]
         series = told_apart(path, series, times.values, others, sound, naming)
     return Table(
         path,
-        {
-            n: np.where(far.get(n, False), v.clip(-_LARGEST_INPUT, _LARGEST_INPUT), v).astype("f4")
-            for n, v in values.items()
-        },
+        {name: column.astype(np.float32) for name, column in values.items()},
         tuple(each.name for each in chosen if each.is_category),
-        {name: far[name] for name in measured if far[name].any()},
+        {name: far[name] for name in far.keys() & measured},
         tuple(name for name, kind in unused.items() if kind == kinds.EMPTY),
         label_name,
         labels,
@@ -183,6 +188,7 @@ def _readings(grid: Grid, label: str, settings: Data) -> Grid:
     numbers = Numbers(grid, settings.decimal, Missing(settings.missing))
     times = read_times(grid, numbers, settings.dates or "day-first", (label,))
     measured = [name for name in grid.cells.keys() - times.columns if numbers.is_numeric(name)]
+    measured = [name for name in measured if grid.cells[name].looks_like("[0-9]").any()]
     kept = np.full(len(grid.lines), not measured)
     for name in measured:
         kept |= grid.cells[name].filled()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,23 +37,19 @@ def read_all(
     files: Sequence[Path], settings: Data, *, growing: bool, whole_lines: bool
 ) -> list[Table]:
     """The tables in those of `files` that have rows."""
-    tables, empty, keyed = [], [], growing or len(files) > 1
+    read = partial(read_table, labelled=True, growing=growing, whole_lines=whole_lines)
+    tables, empty, named = list[Table](), [], settings.features
     notices: list[Notices] = [[] for _ in files]
     try:
         for file, own in zip(files, notices, strict=True):
             try:
                 with held(own):
-                    table = read_table(
-                        file,
-                        settings,
-                        labelled=True,
-                        keyed=keyed,
-                        growing=growing,
-                        whole_lines=whole_lines,
-                    )
-                tables.append(table)
+                    tables.append(read(file, settings, keyed=growing or len(files) > 1))
             except NoRows as error:
                 empty.append((file, error))
+            if named and tables:  # a category stays one where its only word could be a number
+                words = (f"{name}=" for name in tables[0].categories)
+                settings = settings.model_copy(update={"features": (*words, *named)})
     finally:
         say_once(notices)
     if not tables:
@@ -173,16 +170,14 @@ def _common_columns(
     for table in tables:
         own = list(table.features)
         names += [n for n, at in zip(own, places_in(own, names), strict=True) if at is None]
-    if both := set(map(short_key, categories)) & set(map(short_key, names)):
-        dead = all(
-            np.isnan(v).all() for t in tables for n, v in t.features.items() if short_key(n) in both
-        )
-        if not dead:
+    words = set(map(short_key, categories))
+    for name, values in (each for table in tables for each in table.features.items()):
+        if short_key(name) in words and not np.isnan(values).all():
             raise InputError(
-                f"{min(both)!r} holds numbers in one table of {source}, and words in another. If a "
+                f"{name!r} holds numbers in one table of {source}, and words in another. If a "
                 "word means no reading, name it with --missing."
             )
-    names = [n for n in names if not category_of(n, categories) and short_key(n) not in both]
+    names = [n for n in names if not category_of(n, categories) and short_key(n) not in words]
     has = np.array([[at is not None for at in places_in(names, own)] for own in held_by], bool)
     is_common = 2 * has.sum(0) > len(tables)
     for table, own in zip(tables, has, strict=True):

@@ -20,11 +20,12 @@ _CODE = re.compile(r"9{3,}|127|255|1023|4095|3276[78]|6553[56]|214748364[78]|429
 
 
 def glitches(path: Path, columns: Mapping[str, Array]) -> dict[str, Array]:
-    """The mask of each column's glitches. It names them, and far values that may be readings."""
+    """A mask for each column that has glitches. It names them, and far values that may be real."""
     masks, named = {}, defaultdict(list)
     for name, values in columns.items():
         sure, suspects = _far_values(values[~np.isnan(values)])
-        masks[name] = np.isin(values, sure)
+        if sure:
+            masks[name] = np.isin(values, sure)
         for is_sure, found in ((True, sure[:_MAX_CODES]), (False, suspects)):
             for value in found:
                 named[f"{value:.7g}", is_sure].append(name)

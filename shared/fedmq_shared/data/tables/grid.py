@@ -234,12 +234,12 @@ def _past_units(path: Path, rows: list[Row]) -> list[Row]:
 
 def _data_rows(path: Path, rows: Rows, body: Array, header: list[str]) -> Array:
     """The rows that are not comments, repeats of the header, or notes or totals at the end."""
-    signs = np.frombuffer(rows.content, np.uint8)[rows.starts[rows.firsts[body]]]
-    is_comment = signs == ord("#")
+    is_comment = rows.begin_with("#", 0, body)
     is_comment[is_comment] = rows.column(0, body[is_comment]).where(_COMMENT.match)
     if 2 * is_comment[:_HEAD_ROWS].sum() <= len(body[:_HEAD_ROWS]):
         body = body[~is_comment]
-    headers = body[rows.filled[body] == len(_filled(header))]
+    last = max(0, _reach(header) - 1)
+    headers = body[rows.begin_with(header[last], last, body)]
     for place in reversed(range(len(header) > 2, len(header))):  # the first may be a time
         headers = headers[rows.column(place, headers).where(header[place].__eq__)]
     body = body[~np.isin(body, headers)]

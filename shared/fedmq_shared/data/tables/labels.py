@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from fedmq_shared.schema import MAX_CLASSES, class_key, column_key
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
+
+_Labels = TypeVar("_Labels", Cells, Array)
 
 USUAL_LABELS = ("label", "class", "target")
 _CLASS_NAME = re.compile(r"class(id|no|number|label)?|category")
@@ -52,7 +55,7 @@ def labelled_rows(grid: Grid, label: str, missing: Missing, settings: Data) -> A
     if empty.any():
         fate = "which serve only as inputs" if settings.window or settings.horizon else "left out"
         log.warning("%s: rows with no %s, %s: %d.", grid.path.name, label, fate, empty.sum())
-    if settings.label_kind != "number" and (strays := _strays(cells[~empty], settings)):
+    if settings.label_kind != "number" and (strays := _strays(cells, empty, settings)):
         is_stray = cells.where(strays.__contains__)
         fault = grid.fault(label, is_stray, "is unlike the other classes, and counts as no label.")
         log.warning("%s If it is one, name it with --classes.", fault)
@@ -60,10 +63,11 @@ def labelled_rows(grid: Grid, label: str, missing: Missing, settings: Data) -> A
     return ~empty
 
 
-def _strays(cells: Cells, settings: Data) -> set[str]:
+def _strays(cells: Cells, empty: Array, settings: Data) -> set[str]:
     """The rare labels that are the start of a common one, or a fraction among whole numbers."""
     if len(cells.texts) > MAX_WHOLE_CLASSES or settings.horizon:
         return set()
+    cells = cells[~empty] if empty.any() else cells
     counts = dict(zip(cells.distinct, cells.counts().tolist(), strict=True))
     rare = {text for text, count in counts.items() if count < 3 and text not in settings.classes}
     common = [_plain_name(text) for text in counts.keys() - rare]
@@ -80,7 +84,7 @@ def read_labels(
     grid: Grid, name: str, numbers: Numbers, kind: str | None, has_label: Array, *, growing: bool
 ) -> Cells | Array:
     """The labels as text, or as floats if they may be measurements. Those have NaN for none."""
-    cells = grid.cells[name][np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
+    cells = with_stand_ins(grid.cells[name], has_label)
     if not kind and has_units(cells):
         problem = "is a number with text beside it. Remove the text, or add --label-kind class."
         raise grid.fault(name, has_label, problem)
@@ -88,6 +92,13 @@ def read_labels(
     if kind == "number" or (not kind and are_varied and numbers.is_numeric(name)):
         return numbers.read(name, growing=growing, forgiving=growing)
     return cells.mapped(_plain_name)
+
+
+def with_stand_ins(labels: _Labels, has_label: Array) -> _Labels:
+    """The labels, with the first that there is for each row that has none."""
+    if has_label.all():
+        return labels
+    return labels[np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
 
 
 def _plain_name(cell: str) -> str:
@@ -114,7 +125,7 @@ def classes_or_numbers(
     if kind is None and (np.abs(numbers) < 1e30).all():
         is_measured = (numbers % 1).any() or len(np.unique(numbers)) > max_classes
         kind = "number" if is_measured else "class"
-    return numbers if kind == "number" else coded(Cells.joined(map(_as_text, parts)))
+    return numbers if kind == "number" else coded(Cells.joined([_as_text(part) for part in parts]))
 
 
 def coded(cells: Cells) -> Coded:

@@ -46,5 +46,6 @@ def _are_words(cells: Cells, words: Sequence[str], prefix: str = "") -> Array:
     either = "|".join(map(re.escape, words)).replace(r"\-", "[-−]")
     has_digits = any(re.search("[0-9]", word) for word in words)
     mask: Array = np.isnan(cells.floats) if has_digits else ~cells.looks_like("[0-9]")
-    mask[mask] = cells[mask].where(re.compile(f"(?i){prefix}({either})").fullmatch)
+    if mask.any():
+        mask[mask] = cells[mask].where(re.compile(f"(?i){prefix}({either})").fullmatch)
     return mask

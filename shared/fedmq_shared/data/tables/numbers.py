@@ -110,7 +110,9 @@ class Numbers:
     def is_empty(self, name: str) -> bool:
         """Whether no cell of the column holds a reading."""
         column = self._columns[name]
-        return bool((column.empty | np.isin(self.roughly(name), self._missing.numbers)).all())
+        if len(self._missing.numbers):
+            return bool((column.empty | np.isin(self.roughly(name), self._missing.numbers)).all())
+        return bool(column.empty.all())
 
     def is_list(self, name: str) -> bool:
         """Whether cells such as `204,204,205` are more likely lists than numbers with thousands."""
@@ -141,7 +143,8 @@ class Numbers:
         values, is_empty = column.cells.floats, wrong | column.empty
         if mark == "comma" or (np.isnan(values) & ~is_empty).any():
             values = column.cells.mapped(partial(_plainly, _TO_PLAIN[mark])).floats
-        values = np.where(is_empty | np.isin(values, self._missing.numbers), np.nan, values)
+        if (is_empty := is_empty | np.isin(values, self._missing.numbers)).any():
+            values = np.where(is_empty, np.nan, values)
         if not self._mark and _falls_apart(values) and not column.marks:
             log.warning(
                 "%s: %s is read with a decimal %s, but its fractions lie far below its whole "

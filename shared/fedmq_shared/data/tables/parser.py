@@ -1,5 +1,6 @@
 """The one parser of tables: it finds the cells of all lines at once."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from fedmq_shared.data.tables.cells import Cells, text_of
 from fedmq_shared.tensors.packing import Array
 
 MAX_CELL_BYTES = 256  # the rest of a longer cell is not read
-_MAX_QUOTED_LINES = 20
+_MAX_QUOTED_LINES, _BLOCK_BYTES, _BLOCK_ROWS = 20, 2**17, 2**14
 _NEWLINE, _QUOTE = b'\n"'
 
 
@@ -34,24 +35,34 @@ class Rows:
 
     def column(self, place: int, rows: Array) -> Cells:
         """The cell at this place in each of the rows. It is empty in a row that ends before it."""
-        cells = np.minimum(self.firsts[rows] + place, len(self.starts) - 1)
-        starts = self.starts[cells]
-        sizes = np.where(place < self.widths[rows], self.ends[cells] - starts, 0)
-        size = min(8 + sizes.max(initial=0) // 8 * 8, MAX_CELL_BYTES)
+        blocks = np.array_split(rows, 1 + len(rows) // _BLOCK_ROWS)
+        return Cells.packed(np.concatenate([self._texts(place, block) for block in blocks]))
+
+    def begin_with(self, text: str, place: int, rows: Array) -> Array:
+        """The mask of the rows whose cell at this place has the same first byte as `text`."""
+        starts = self.starts.take(self.firsts.take(rows) + place, mode="clip")
+        return np.isin(np.frombuffer(self.content, np.uint8).take(starts), list(text.encode()[:1]))
+
+    def _texts(self, place: int, rows: Array) -> Array:
+        cells = self.firsts.take(rows) + place
+        starts = self.starts.take(cells, mode="clip")
+        sizes = (self.ends.take(cells, mode="clip") - starts).clip(max=MAX_CELL_BYTES)
+        sizes[self.widths.take(rows) <= place] = 0
+        size = -(-int(sizes.max(initial=1)) // 8) * 8
         from_each_byte = np.ndarray(len(self.content) - size, f"S{size}", self.content, 0, (1,))
-        texts = from_each_byte[starts]
-        masks = (255 * np.tri(size + 1, size, -1, np.uint8)).view(np.uint64)
-        texts.view(np.uint64).reshape(-1, size // 8)[:] &= masks[sizes.clip(max=size)]
-        return Cells.packed(texts)
+        texts: Array = from_each_byte[starts]
+        masks = np.tri(size + 1, size, -1, np.uint8)
+        texts.view(np.uint8).reshape(-1, size)[:] *= masks.take(sizes, 0)
+        return texts
 
 
 def parsed(text: str, separator: str) -> Rows:
     """The rows of a text. A quoted cell may hold separators and line ends."""
     content = text.encode(errors="replace") + b"\n" + bytes(MAX_CELL_BYTES)
     codes = np.frombuffer(content, np.uint8)
-    ends = np.flatnonzero((codes == ord(separator)) | (codes == _NEWLINE)).astype(np.int32)
-    is_last = codes[ends] == _NEWLINE
-    line_ends, starts = ends[is_last], np.insert(ends[:-1] + 1, 0, 0)
+    ends, is_last = map(np.concatenate, zip(*_cell_ends(codes, separator), strict=True))
+    line_ends, starts = ends[is_last], np.zeros_like(ends)
+    np.add(ends[:-1], 1, out=starts[1:])
     _strip(content, starts, ends, separator)
     open_quotes: list[int] = []
     if '"' in text:
@@ -67,10 +78,22 @@ def parsed(text: str, separator: str) -> Rows:
         _strip(content, starts, ends, "")
     stops = np.flatnonzero(is_last) + 1
     firsts = np.insert(stops[:-1], 0, 0)
-    filled = np.add.reduceat(ends > starts, firsts, dtype=np.int32)
-    lines = np.searchsorted(line_ends, starts[firsts]) + 1
-    has_open_quote = np.isin(lines, open_quotes)
+    empty = np.flatnonzero(ends == starts)
+    filled = stops - firsts - np.diff(np.searchsorted(empty, stops), prepend=0)
+    lines = np.arange(1, len(firsts) + 1)
+    if len(firsts) < len(line_ends):
+        lines = np.searchsorted(line_ends, starts[firsts]) + 1
+    has_open_quote = np.isin(lines, open_quotes, kind="sort")
     return Rows(content, starts, ends, firsts, stops - firsts, filled, lines, has_open_quote)
+
+
+def _cell_ends(codes: Array, separator: str) -> Iterator[tuple[Array, Array]]:
+    """Where cells end and whether their line does too, a block at a time to spare memory."""
+    for start in range(0, len(codes), _BLOCK_BYTES):
+        block = codes[start : start + _BLOCK_BYTES]
+        is_newline = block == _NEWLINE
+        ends = np.flatnonzero(is_newline | (block == ord(separator)))
+        yield ends.astype(np.int32) + start, is_newline.take(ends)
 
 
 def _strip(content: bytes, starts: Array, ends: Array, separator: str) -> None:

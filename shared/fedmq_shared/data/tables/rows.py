@@ -29,7 +29,8 @@ MAX_BYTES = 2**30
 _SEPARATORS = "\t;|, "  # on a tie the earlier wins, since decimal commas look like separators
 _SAMPLE_LINES = 200
 _JSON_ARRAY = re.compile(rb"\s*\[\s*\{")
-_SPACES = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""}
+_PLAINLY = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": ""}
+_PLAINLY |= {chr(0xFEE0 + ord(sign)): sign for sign in "0123456789.-"}  # full-width forms
 _SERIAL_MONITOR = r"(?m)^(\d\d:\d\d:\d\d\.\d+) -> "
 
 
@@ -53,7 +54,7 @@ def read_rows(path: Path, *, growing: bool = False, whole_lines: bool = False) -
     del content
     if "\0" in text[:100]:
         raise InputError(f"{path} is not a table that fedmq reads. Save it as CSV or xlsx.")
-    for odd, plain in _SPACES.items():
+    for odd, plain in _PLAINLY.items():
         text = text.replace(odd, plain)
     head = [line[0].strip() for line in islice(re.finditer(r"\S.*", text), _SAMPLE_LINES)]
     if (records := messages.records_in(path, text, head, growing=growing)) is not None:

@@ -52,17 +52,16 @@ def read_tables(
     tables = read_all(files, settings, growing=growing, whole_lines=whole_lines)
     records, numbers, times, has_label, keys = combined(source, tables, settings)
     records = replace(records, row_counts=_row_counts(records, has_label))
-    series = [in_time(rows, times) for rows in by_code(numbers)]
+    is_cut = bool(settings.window or settings.horizon)
+    series = [in_time(rows, times, with_gaps=is_cut) for rows in by_code(numbers)]
     in_seconds = all(table.times.are_seconds for table in tables)
     if settings.horizon:
         steps = [each.step for each in series if each.step and in_seconds]
         records = replace(records, step=(step or median_low(steps)) if steps else None)
         stretches = list(paced(str(source), series, settings.horizon, records.step, all_rows=False))
     else:
-        stretches = stretches_of(
-            series if settings.window else [Series(s.rows, s.starts[:0]) for s in series]
-        )
-    if (settings.window or settings.horizon) and (gaps := sum(len(s.starts) for s in series)):
+        stretches = stretches_of(series)
+    if gaps := sum(len(each.starts) for each in series):
         log.info("No example spans a gap in time, or a clock that steps back: %d.", gaps)
     if tables[0].is_series and not (growing or settings.horizon):
         length = max(len(records) // BLOCKS, MIN_WINDOWS_IN_BLOCK * (settings.window or 1))

@@ -30,7 +30,7 @@ class Series(NamedTuple):
 
 def by_code(codes: Array) -> list[Array]:
     """The row numbers that have each code."""
-    order = np.argsort(codes, kind="stable")
+    order = np.argsort(codes.astype(np.min_scalar_type(codes.max())), kind="stable")
     return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
 
 
@@ -40,15 +40,16 @@ def filled_forward(values: Array) -> Array:
     return np.maximum.accumulate(np.where(np.isnan(values), 0, rows))
 
 
-def in_time(rows: Array, times: Array) -> Series:
+def in_time(rows: Array, times: Array, *, with_gaps: bool = True) -> Series:
     """The series of these rows. One that has no time stays behind the row above it."""
     times = times[rows]
     if np.isnan(times).all():
         return Series(rows, np.zeros(0, int))
-    times = np.nan_to_num(times[filled_forward(times)], nan=times[np.isfinite(times).argmax()])
+    if np.isnan(times).any():
+        times = np.nan_to_num(times[filled_forward(times)], nan=times[np.isfinite(times).argmax()])
     order = _order(times)
     steps = np.diff(times[order])
-    if not (steps > 0).any():
+    if not (with_gaps and (steps > 0).any()):
         return Series(rows[order], np.zeros(0, int))
     usual = float(np.quantile(steps[steps > 0], 0.5, method="lower"))
     is_even = (steps > 0) & (np.abs(steps - np.roll(steps, 1)) < 0.1 * steps)
@@ -56,9 +57,19 @@ def in_time(rows: Array, times: Array) -> Series:
         longest = _UNSTEADY_GAP * np.quantile(steps[steps > 0], 0.9)  # as in a log of changes
         return Series(rows[order], np.flatnonzero((steps < 0) | (steps > longest)) + 1)
     breaks = np.flatnonzero((steps < 0) | (steps > _GAP * usual))
+    if usual == 1 and _recur(doubled := np.flatnonzero(steps == 2 * usual)):
+        breaks = np.setdiff1d(breaks, doubled)  # a log that is a little slower than its clock ticks
     around = np.median(steps.take(breaks[:, None] + np.arange(-4, 5), mode="wrap"), 1)
     is_slower = (steps[breaks] > 0) & (steps[breaks] <= _GAP * around)  # the rate was changed
     return Series(rows[order], breaks[~is_slower] + 1, usual)
+
+
+def _recur(places: Array) -> bool:
+    """Whether these come at about even distances, as rounding does and lost readings do not."""
+    if len(places) < 10:
+        return False
+    low, high = np.quantile(np.diff(places), [0.25, 0.75])
+    return bool(high < 1.5 * low)
 
 
 def _order(times: Array) -> Array:

@@ -19,6 +19,7 @@ from fedmq_shared.tensors.packing import Array
 log = logging.getLogger("fedmq")
 
 _DAY = 86400
+_MAX_METERS = 8  # so few large numbers are more likely serial numbers than times
 _DATE = r"\d[-/.年]\d\d?[-/.月]\d|\d[-. ]+[^\W\d]{3,9}[-., ]+\d|^[^\W\d]{3,9}\.? +\d\d?\w*,? \d"
 _DATE_OR_TIME = rf"{_DATE}|\d:\d\d|^\d{{8}}[T_ -]\d|^\d{{4}}-(W?\d\d|\d{{3}})\b"
 _CLOCK = re.compile(
@@ -70,7 +71,7 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
         if numbers.is_numeric(name) and name not in dates:
             values = numbers.roughly(name)
             unit, is_named = _unix_unit(values), _COUNTS_TIME.fullmatch(column_key(name))
-            if unit and (is_named or _runs_on(values)):
+            if unit and (is_named or (len(cells.texts) > _MAX_METERS and _runs_on(values))):
                 dates[name] = values / unit
             elif is_named and _runs_on(values):
                 counts[name] = values
@@ -188,10 +189,8 @@ def _likeliest(grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: 
 
 def _unix_unit(values: Array) -> float | None:
     """The counts in a second, if these could be Unix times from this century."""
-    for unit in (1, 1e3, 1e6, 1e9):
-        if ((values > 9.4e8 * unit) & (values < 4.2e9 * unit)).mean() > 0.5:
-            return unit
-    return None
+    usual = np.median(np.nan_to_num(values[:: 1 + len(values) // 1000]))
+    return next((unit for unit in (1, 1e3, 1e6, 1e9) if 9.4e8 < usual / unit < 4.2e9), None)
 
 
 def _runs_one_way(values: Array) -> bool:

@@ -74,6 +74,9 @@ def windows(
     sizes = np.array([len(each.rows) for each in stretches], int)
     rows = np.concatenate([np.zeros(0, int), *(each.rows for each in stretches)])
     numbers = np.repeat(np.arange(len(sizes)), sizes)
+    if not (settings.window or records.horizon):
+        ends = np.flatnonzero(has_label.take(rows))
+        return replace(records.subset(rows.take(ends)), blocks=numbers.take(ends)), ends, ends
     places = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[numbers]
     ahead = np.array([each.ahead for each in stretches], int)[numbers]
     ends = np.flatnonzero((places >= length - 1) & (places + ahead < sizes[numbers]))
@@ -90,20 +93,14 @@ def windows(
     size = len(ends) * length * records.values[0].nbytes
     check_size(f"The windows of {records.source}", size, "Raise --stride, or use fewer rows.")
     cut, first, last = records.subset(rows[ends]), ends - length + 1, ends + ahead[ends]
-    if settings.window or records.horizon:
-        values = records.values[rows]
-        inputs = _cut(values, first, length)
-        if records.horizon:
-            inputs, first = _filled(inputs, values, first, places)
-        cut = replace(cut, values=inputs if settings.window else inputs[..., 0])
+    values = records.values[rows]
+    inputs = np.lib.stride_tricks.sliding_window_view(values, length, axis=0)[first]
+    if records.horizon:
+        inputs, first = _filled(inputs, values, first, places)
+    cut = replace(cut, values=inputs if settings.window else inputs[..., 0])
     if records.labels is not None:
         cut = replace(cut, labels=records.labels[rows[last]])
     return replace(cut, blocks=numbers[ends], repeats=_repeats(first, last)), first, last
-
-
-def _cut(values: Array, first: Array, length: int) -> Array:
-    cut: Array = np.lib.stride_tricks.sliding_window_view(values, length, axis=0)[first]
-    return cut
 
 
 def _filled(inputs: Array, values: Array, first: Array, places: Array) -> tuple[Array, Array]:
@@ -126,9 +123,8 @@ def _filled(inputs: Array, values: Array, first: Array, places: Array) -> tuple[
 
 def _repeats(first: Array, last: Array) -> Array:
     """The mask of the windows, from row `first` to `last`, that overlap an earlier unmasked one."""
-    repeats, free_from = np.zeros(len(first), bool), 0
-    if (first[1:] <= last[:-1]).any():
-        for index, (start, end) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
-            repeats[index] = start < free_from
-            free_from = free_from if repeats[index] else end + 1
+    repeats, free_from = np.ones(len(first), bool), 0
+    for index, (start, end) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
+        if start >= free_from:
+            repeats[index], free_from = False, end + 1
     return repeats

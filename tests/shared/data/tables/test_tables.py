@@ -108,7 +108,7 @@ def test_a_workbook_with_a_title_and_a_cover_sheet(tmp_path):
     ("content", "settings", "cause"),
     [
         (CLEAN.replace("900", "ERR"), {}, "log.csv, line 3, column 'load': 'ERR' is not a number"),
-        ("title\n\n" + CLEAN.replace("40", "1e99"), {}, "line 7, column 'load': .* too large"),
+        ("title\n\n" + CLEAN.replace("40", "4o"), {}, "line 7, column 'load': '4o' is not"),
         (CLEAN.replace("21.25", '"21,25"'), {}, "line 3, column 'Température'"),
         (CLEAN.replace("21.25", "21,25"), {}, "line 3 has 5 cells, but there are 4"),
         (CLEAN.replace("21.25,", ""), {}, "line 3 has 3 cells"),
