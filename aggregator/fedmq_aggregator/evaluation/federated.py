@@ -25,7 +25,7 @@ class PooledScore(NamedTuple):
     def summary(self) -> dict[str, Any]:
         """Its keys in summary.json."""
         worst = {"worst_device": self.worst_device, "worst_accuracy": self.worst_accuracy}
-        return {"device_accuracy": self.accuracy} | worst
+        return {"device_accuracy": self.accuracy, "device_examples": self.examples} | worst
 
 
 def pooled(results: Mapping[str, EvalResult]) -> PooledScore | None:

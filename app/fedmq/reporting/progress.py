@@ -12,6 +12,7 @@ from fedmq_shared.config.units import format_size
 log = logging.getLogger("fedmq")
 
 _MAX_NAMES = 10
+_FEW_EXAMPLES = 100
 _ROUNDING = 1e-6  # scores are worked out in 32 bits
 _SEEDED = "The seed gives the noise away, so the model is not private. Give none for one that is."
 
@@ -89,6 +90,8 @@ def show_end(summary: Mapping[str, Any], folder: object) -> None:
             *(part, errors["rmse"], errors["last_value_rmse"]),
         )
     _show_devices(summary)
+    if 0 < summary.get("test_examples", 0) < _FEW_EXAMPLES:
+        log.info("The test score is from only %d examples.", summary["test_examples"])
     if summary.get("model_round", rounds := len(summary["rounds"])) != rounds:
         log.info("The model of round %d is kept, as the last is worse.", summary["model_round"])
     metric, verdict = summary.get("test_metric") or metric, _against_guessing(summary)
@@ -132,7 +135,8 @@ def _show_devices(summary: Mapping[str, Any]) -> None:
     if scored := [client for client in clients if client["local_accuracy"] is not None]:
         worst = min(scored, key=lambda client: client["local_accuracy"])
         mean = _format_score(summary.get("device_accuracy"), metric)
-        log.info("On the devices' held-out data, the %s is %s.", metric, mean)
+        count = summary.get("device_examples", 0)
+        log.info("On the devices' %d held-out examples, the %s is %s.", count, metric, mean)
         score = _format_score(worst["local_accuracy"], metric)
         log.info("Worst served: %s, at %s on its own data.", worst["display_name"], score)
     if compared := [client for client in scored if client["personal_accuracy"] is not None]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
+from fedmq_shared.data.named import NAMES
 from fedmq_shared.model_files import load_schema
 from fedmq_shared.schema import TABLE_RULES, Schema
 
@@ -23,6 +24,8 @@ _LINE_ENDS = ";,|"  # the first rules left such a mark in the last column's name
 def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
     """The settings by which to read the data, and the schema that the run's folder holds."""
     schema = load_schema(settings.out)
+    if schema and schema.kind == "images" and settings.dataset not in NAMES:
+        return settings, schema.model_copy(update={"table_rules": TABLE_RULES})  # for 16 bits
     if schema is None or not schema.has_earlier_rules:
         return settings, schema
     log.warning(
@@ -43,5 +46,5 @@ def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
 def outdated_identity(folder: Path, schema: Schema | None) -> tuple[str, ...]:
     """The parts of the run's identity to record anew, if `schema` is the migrated one."""
     stored = load_schema(folder)
-    is_migrating = stored and stored.has_earlier_rules and schema and not schema.has_earlier_rules
+    is_migrating = stored and schema and stored.table_rules < schema.table_rules
     return _DATA_HASHES if is_migrating else ()

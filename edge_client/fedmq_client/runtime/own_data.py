@@ -113,11 +113,13 @@ class OwnData:
     def _may_lack_label(self) -> bool:
         return self._owners.stay and self._owners.dataset not in NAMES and not self._owners.horizon
 
+    @property
+    def _is_outdated(self) -> bool:
+        return isinstance(self._source, tuple) and self._source[0].has_changed
+
     def _read_by(self, recipe: Recipe) -> _Source:
         recipe = {key: recipe[key] for key in (*READING, "split") if key in recipe}
-        if isinstance(self._source, tuple) and self._source[0].has_changed:
-            self._source = None
-        if self._source is not None and recipe == self._recipe:
+        if self._source is not None and recipe == self._recipe and not self._is_outdated:
             return self._source
         if recipe != self._recipe:
             self._description = None
@@ -168,6 +170,14 @@ class OwnData:
                 self._source = growing, growing.read()
                 self.count = len(self._source[1])
             self._settings = settings
+        elif self._is_outdated:
+            growing = GrowingData(Path(settings.dataset), settings)
+            try:
+                with held([]):  # it would repeat the notices of the first reading
+                    self._source = growing, growing.read()
+                self.count = len(self._source[1])
+            except InputError as error:
+                log.warning("%s Until then, the data stays as it was.", error)
         return self._source
 
 

@@ -82,7 +82,7 @@ pathlib.Path(sys.argv[2]).write_text(str(time.process_time() - started))
 
 
 def table(_context: Context) -> str:
-    """Above what reading a hundred rows takes, which is mostly imports other than polars."""
+    """Above what reading a hundred rows takes, which is mostly imports."""
     rng, found = np.random.default_rng(0), {}
     with tempfile.TemporaryDirectory() as folder:
         file, clock = Path(folder, "log.csv"), Path(folder, "seconds")

@@ -12,6 +12,7 @@ from fedmq.runtime.clients import join
 from fedmq.runtime.serving import serve
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.errors import InputError
+from fedmq_shared.schema import TABLE_RULES
 
 LOG = {"dataset": "log.csv", "model": "mlp", "clients": 2, "window": 4, "policy": "always"}
 FANS = {"dataset": "fans.csv", "label": "state", "group": "fan", "model": "mlp"}
@@ -35,7 +36,7 @@ def test_a_resume_keeps_the_columns_and_scaling_and_warns_once(caplog):
     (folder,) = working_copies("v1/columns")
     before = schema_of(folder)
     Federation.named(resolve(LOG | {"rounds": 3, "out": folder})).simulate()
-    assert "earlier rules" in caplog.text and schema_of(folder)["table_rules"] == 2
+    assert "earlier rules" in caplog.text and schema_of(folder)["table_rules"] == TABLE_RULES
     again = cli("simulate", *flags(LOG | {"rounds": 4, "out": folder}))
     assert again.returncode == 0 and "earlier rules" not in again.stderr
     assert before.items() <= schema_of(folder).items()

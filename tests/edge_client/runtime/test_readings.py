@@ -45,13 +45,24 @@ def test_readings_become_a_table_that_grows(broker, publish, tmp_path, caplog):
         data = GrowingData(store, resolve({}))
         schema = data.read().described()
         publish("hall/a/door", {"x": 9, "label": "dry"})
-        publish("hall/b/air/1", "online", "[1]", {"x": "0" * 20_000}, "{", "2", "3")
+        publish("hall/b/air/1", "online", "[1]", {"x": "0" * 20_000}, "{", "2 3", "")
         publish("hall/b/air/1", {"x": 2.5, "label": "wet"})
         assert stored(store, 2.5) == [1.5, 0.5, 2.5]
     assert schema.columns == ("x",) and data.refreshed(schema).labels.tolist() == [0, 1, 1]
     assert len(caplog.messages) == 3 and "too large" in caplog.text
     by_topic = read_records(store, resolve({"group": "topic"}))
     assert by_topic.groups.names == ("hall/a/air", "hall/b/air/1")
+
+
+def test_bare_values_on_topics_become_columns(broker, publish, tmp_path):
+    with collected(f"{broker.endpoint}/hall/#", tmp_path) as store:
+        for heat, door in (("20.5", "OFF"), ("18.25", "ON"), ("nan", "ON")):
+            publish("hall/sensor/heat/state", heat)
+            publish("hall/binary_sensor/door/state", door)
+        wait_for_readings(store, 6)
+    records = read_records(store, resolve({"label": "door"}))
+    assert records.columns == ("heat",) and records.values[:2, 0].tolist() == [20.5, 18.25]
+    assert (records.labels.names, records.labels.codes.tolist()) == (("OFF", "ON"), [0, 1, 1])
 
 
 def test_the_store_survives_a_power_cut_and_takes_a_retained_reading_once(

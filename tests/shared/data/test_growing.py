@@ -193,3 +193,39 @@ def test_added_images_get_the_size_of_the_run(tmp_path):
     assert refreshed() is None
     Image.new("RGB", (9, 9)).save(tmp_path / "b/2.png")
     assert refreshed().values.shape == (3, 3, 4, 6)
+
+
+@pytest.mark.parametrize("heading", ["x", "x °C"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"2026-01-01T00:2" + bytes(700) + b"\n",
+        bytes(512) + b"\n",
+        b"\xff\xfe\x81 noise\n",
+        b"2026-01-01T00:20,2\xc3\n",
+        b'2026-01-01T00:20,"20.5,a\n',
+        b'"\n',
+        b"Booting, please wait\n",
+        b"2026-01-01T00:20,20.5,\x01\n",
+    ],
+)
+def test_damage_costs_a_line_to_a_running_client_and_to_a_restart(log, caplog, heading, damage):
+    log.write_text(f"time,{heading},label\n{rows(0, 20)}")
+    first, refreshed = started(log, features=heading)
+    append(log, damage + rows(21, 40).encode())
+    assert last_rows(refreshed()) == [*range(20), *range(21, 40)] and "line 22" in caplog.text
+    again = started(log, features=heading)[0]
+    assert (again.columns, last_rows(again)) == (first.columns, [*range(20), *range(21, 40)])
+
+
+def test_a_file_with_only_a_header_is_skipped(log, tmp_path, caplog):
+    (tmp_path / "a new.csv").write_text(HEADER)
+    assert len(started(tmp_path, features="x")[0]) == 20 and "a new.csv" in caplog.text
+
+
+@pytest.mark.parametrize(("copy", "count"), [("log.csv.gz", 27), ("log.1.csv.gz", 24)])
+def test_a_row_in_a_log_and_in_its_archive_counts_once(log, tmp_path, copy, count):
+    (tmp_path / copy).write_bytes(gzip.compress(log.read_bytes()))
+    log.write_text(HEADER + rows(10, 30))
+    assert sorted(last_rows(started(tmp_path, features="x")[0])) == list(range(30))
+    assert len(started(tmp_path, features="x", window=4)[0]) == count

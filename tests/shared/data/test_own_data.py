@@ -138,3 +138,10 @@ def test_devices_in_a_table_are_the_clients_unless_a_partition_is_given(tmp_path
     given = {"dataset": str(tmp_path / "log.csv"), "group": "pi"}
     assert Split(resolve(given)).client_names() == ["client-a", "client-b"]
     assert len(Split(resolve(given | {"partition": "dirichlet:0.5"})).client_names()) == 10
+
+
+def test_16_bit_images_keep_their_low_byte(tmp_path):
+    for name, level in {"a": 3, "b": 200}.items():
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.full((4, 4), level, np.uint16)).save(tmp_path / name / "1.png")
+    assert (256 * read_records(tmp_path, resolve({})).values[:, 0, 0, 0]).tolist() == [3, 200]

@@ -157,6 +157,8 @@ class ResultFiles:
     def _caveats(self) -> dict[str, object]:
         """What an accuracy must beat, and whether the ε is only simulated."""
         found: dict[str, object] = {**self._spec.baselines()} if self.metric == "accuracy" else {}
+        if self._spec.test:
+            found["test_examples"] = len(self._spec.test)
         if self._run.settings.epsilon:
             found["epsilon_is_simulated"] = is_noise_seeded(self._run.store.database)
         return found

@@ -18,6 +18,7 @@ from fedmq_shared.data.tables.glitches import glitches
 from fedmq_shared.data.tables.grid import Grid, read_grid
 from fedmq_shared.data.tables.labels import (
     USUAL_LABELS,
+    coded,
     label_column,
     labelled_rows,
     read_labels,
@@ -129,8 +130,8 @@ def read_table(
     if labels is not None:
         labels = with_stand_ins(labels, has_label)
     series = np.zeros(len(grid.lines), int)
-    for name in filter(None, (group, grid.match(TOPIC) if grid.has_keys else "")):
-        series = series * len(grid.cells[name].texts) + grid.cells[name].codes
+    for name in filter(None, (group, grid.match(TOPIC) if grid.has_keys and is_cut else "")):
+        series = series * len(grid.cells[name].texts) + coded(grid.cells[name]).codes
     if is_cut:
         sound = {name: np.where(far.get(name, False), np.nan, measured[name]) for name in measured}
         others = {n: grid.cells[n] for n in found if kinds.may_name_series(n, found[n], numbers)}
@@ -188,10 +189,9 @@ def _readings(grid: Grid, label: str, settings: Data) -> Grid:
     numbers = Numbers(grid, settings.decimal, Missing(settings.missing))
     times = read_times(grid, numbers, settings.dates or "day-first", (label,))
     measured = [name for name in grid.cells.keys() - times.columns if numbers.is_numeric(name)]
-    measured = [name for name in measured if grid.cells[name].looks_like("[0-9]").any()]
-    kept = np.full(len(grid.lines), not measured)
+    kept = np.zeros(len(grid.lines), bool)
     for name in measured:
-        kept |= grid.cells[name].filled()
+        kept |= numbers.are_readings(name)
     if (topics := grid.cells.get(TOPIC)) is not None:
         for name in (
             [label] if label else list(filter(None, map(grid.match, settings.features)))[:1]

@@ -54,9 +54,9 @@ def records_in(path: Path, text: str, head: list[str], *, growing: bool) -> Iter
 def _message(line: str) -> dict[str, Any] | None:
     """What `mosquitto_sub -v` or a serial monitor shows on a line, perhaps after the time."""
     if (parts := _MESSAGE.fullmatch(line)) and (parts[1] or parts[2]):
-        time, topic, payload = ((part or "").strip("-> \t") for part in (*parts.groups()[:2], ""))
+        time, topic, payload = (parts[1] or "").strip("-> \t"), (parts[2] or "").strip(), parts[3]
         origin = {key: value for key, value in ((TOPIC, topic), (RECEIVED, time)) if value}
-        if (payload := parts[3]).startswith("{"):
+        if payload.startswith("{"):
             with suppress(ValueError, RecursionError):
                 return origin | dict(json.loads(with_nulls(payload)))
         elif re.fullmatch(r"[^\W\d][^\s:]*/\S+", topic):
@@ -79,10 +79,10 @@ def _from_lines(path: Path, text: str) -> Iterator[Record]:
 
 def _joined(path: Path, records: Iterable[Record]) -> list[Record]:
     """Puts each device's bare values side by side. A row ends when a name comes again."""
-    whole, bare = [], []
+    whole, bare = list[Record](), list[Record]()
     for line, record in records:
         is_bare = record.keys() - {RECEIVED} == {TOPIC, PAYLOAD}
-        bare.append((line, record)) if is_bare else whole.append((line, record))
+        (bare if is_bare else whole).append((line, record))
     if len(bare) <= len(whole):
         left_out(path, [line for line, _ in bare], "bare values among JSON objects")
         return whole
@@ -90,15 +90,17 @@ def _joined(path: Path, records: Iterable[Record]) -> list[Record]:
     rows: list[Record] = []
     latest: dict[str, dict[str, Any]] = defaultdict(dict)
     fresh: dict[str, set[str]] = defaultdict(set)
+    before: dict[str, set[str]] = {}
     for line, record in bare:
         device, name = device_and_name(str(record[TOPIC]))
         if not fresh[device] or name in fresh[device]:
-            fresh[device].clear()
+            before[device], fresh[device] = fresh[device], set()
             latest[device] = latest[device] | {TOPIC: device, RECEIVED: record.get(RECEIVED, "")}
             rows.append((line, latest[device]))
         fresh[device].add(name)
         latest[device][name] = record[PAYLOAD]
-    return rows
+    unfinished = [latest[device] for device in fresh if before[device] - fresh[device]]
+    return [(line, row) for line, row in rows if not any(row is each for each in unfinished)]
 
 
 def _next_object(text: str, start: int) -> int:

@@ -114,6 +114,12 @@ class Numbers:
             return bool((column.empty | np.isin(self.roughly(name), self._missing.numbers)).all())
         return bool(column.empty.all())
 
+    def are_readings(self, name: str) -> Array:
+        """The mask of the cells that hold digits, or a word for no reading."""
+        column = self._columns[name]
+        mask: Array = column.cells.looks_like("[0-9]") | (column.empty & column.cells.filled())
+        return mask
+
     def is_list(self, name: str) -> bool:
         """Whether cells such as `204,204,205` are more likely lists than numbers with thousands."""
         column = self._columns[name]

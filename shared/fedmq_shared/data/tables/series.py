@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median_low
+from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ def read_tables(
     in_seconds = all(table.times.are_seconds for table in tables)
     if settings.horizon:
         steps = [each.step for each in series if each.step and in_seconds]
-        records = replace(records, step=(step or median_low(steps)) if steps else None)
+        records = replace(records, step=(step or median_high(steps)) if steps else None)
         stretches = list(paced(str(source), series, settings.horizon, records.step, all_rows=False))
     else:
         stretches = stretches_of(series)

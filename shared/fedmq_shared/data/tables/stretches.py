@@ -15,7 +15,7 @@ log = logging.getLogger("fedmq")
 
 _STEADY_SHARE, _SHUFFLED_SHARE = 0.75, 0.2
 _GAP, _UNSTEADY_GAP = 1.5, 10
-_MIN_SERIES_ROWS, _MAX_CANDIDATES = 5, 8
+_MIN_SERIES_ROWS, _MAX_CANDIDATES, _MIN_LEVELS = 5, 8, 10
 
 
 class Series(NamedTuple):
@@ -109,14 +109,14 @@ def told_apart(
             codes = codes.astype(np.int64) * len(columns[name].texts) + columns[name].codes
         changes = (np.diff(codes[order]) != 0).mean()
         if ties > 0.2:  # they were read at the same times
-            is_telling = _ties(codes, times) < 0.1 * ties and len(np.unique(codes)) < 4 * len(
-                np.unique(known)
-            ) / (1 - ties)
+            are_few = len(np.unique(codes)) < 4 * len(np.unique(known)) / (1 - ties)
+            is_telling = are_few and _ties(codes, times) < 0.1 * ties
         elif len(names) > 1 or names[0] in measured:
             continue
         elif changes > 0.2:  # they take turns
+            graded = (v for v in measured.values() if len(np.unique(v)) > _MIN_LEVELS)
             apart = order[np.argsort(codes[order], kind="stable")]
-            is_telling = any(_jumps(v[apart]) < 0.5 * _jumps(v[order]) for v in measured.values())
+            is_telling = any(_jumps(v[apart]) < 0.5 * _jumps(v[order]) for v in graded)
         else:  # one follows another
             is_telling = names[0] in naming
         if is_telling:

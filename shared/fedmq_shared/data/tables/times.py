@@ -20,7 +20,8 @@ log = logging.getLogger("fedmq")
 
 _DAY = 86400
 _MAX_METERS = 8  # so few large numbers are more likely serial numbers than times
-_DATE = r"\d[-/.年]\d\d?[-/.月]\d|\d[-. ]+[^\W\d]{3,9}[-., ]+\d|^[^\W\d]{3,9}\.? +\d\d?\w*,? \d"
+_MONTH = r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = rf"\d[-/.年]\d\d?[-/.月]\d|\d[-/. ]+{_MONTH}[-/., ]+\d|{_MONTH}\.? +\d\d?\w*,? \d"
 _DATE_OR_TIME = rf"{_DATE}|\d:\d\d|^\d{{8}}[T_ -]\d|^\d{{4}}-(W?\d\d|\d{{3}})\b"
 _CLOCK = re.compile(
     rb"(?:(?<!\d)(?=\d\d?[:h]\d\d)|^\d{8}[T_ -]?(?=(?:\d\d){2,3}\b|\d{4,6}Z)"

@@ -24,15 +24,6 @@ TIMES = [f"2026-01-{1 + n // 24:02}T{n % 24:02}:00:00" for n in range(48)]
 ROWS = list(zip(TIMES, X, Y, strict=True))
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(lines, **settings):
-        (tmp_path / "log.csv").write_text("\n".join(lines) + "\n")
-        return read_records(tmp_path / "log.csv", resolve({"label": "y"} | settings))
-
-    return read
-
-
 def lines(form, *head):
     return [*head, *(form.format(n=n, t=t, x=x, y=y) for n, (t, x, y) in enumerate(ROWS))]
 
