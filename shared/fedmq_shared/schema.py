@@ -307,12 +307,13 @@ def _pooled(moments: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
 
     A part has no weight where it has NaN, or lies so far from most that its sensor must be broken.
     """
-    means, spreads = np.ma.masked_invalid(moments).swapaxes(0, 1)
-    centre = np.ma.median(means, 0)
-    usual = np.ma.median(spreads + np.abs(means - centre), 0)
-    is_far = (usual > 0) & (spreads + np.abs(means - centre) > _MAX_SPREADS * usual)
-    weights = counts[:, None] * ~np.ma.filled(is_far, True)
+    is_known = ~np.isnan(moments).any(1) & (counts > 0)[:, None]
+    is_known |= ~is_known.any(0) & ~np.isnan(moments).any(1)
+    means, spreads = np.where(is_known[:, None], moments, np.nan).swapaxes(0, 1)
+    reach = spreads + np.abs(means - np.nanmedian(means, 0))
+    usual = np.nanmedian(reach, 0)
+    weights = counts[:, None] * (is_known & ((usual == 0) | (reach <= _MAX_SPREADS * usual)))
     total = np.maximum(weights.sum(0), 1)
-    mean = (weights * means.filled(0)).sum(0) / total
-    squares = (weights * (spreads**2 + (means - mean) ** 2).filled(0)).sum(0)
+    mean = np.nansum(weights * means, 0) / total
+    squares = np.nansum(weights * (spreads**2 + (means - mean) ** 2), 0)
     return mean.clip(-1e30, 1e30), np.sqrt(squares / total).clip(max=1e30)

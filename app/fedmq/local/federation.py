@@ -23,6 +23,7 @@ from fedmq_shared.data.split import Split
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.machine import core_count
+from fedmq_shared.model_files import with_scaling_of
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.torch.task import Task
 
@@ -61,8 +62,11 @@ class Federation:
         check_public_validation(settings)
         settings, stored = resumed(settings)
         split = Split(settings)
-        if stored and stored.columns and stored.columns == split.schema.columns:
-            split.adopt(stored)  # a migrated run was scaled by another split
+        if split.records and not stored and settings.weights:
+            split.adopt(with_scaling_of(settings.weights, split.schema))
+        elif split.records and stored and (stored.columns or settings.weights):
+            if set(stored.columns) == set(split.schema.columns):
+                split.adopt(stored)  # it was scaled by another split, or as its weights were
         settings = revised(settings, partition=split.partition)
         names, spec = split.client_names(), named_spec(split, settings)
         dealt = {"clients": len(names), "partition": str(settings.partition)}

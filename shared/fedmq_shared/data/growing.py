@@ -227,4 +227,4 @@ def _draws(records: Records) -> Array:
     if records.draws is not None:
         return records.draws
     hashes = [xxhash.xxh64_intdigest(example.tobytes()) for example in records.values]
-    return np.column_stack([hashes, hashes]) / 2.0**64
+    return np.column_stack([np.array(hashes, float) / 2**64] * 2)

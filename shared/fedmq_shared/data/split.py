@@ -15,7 +15,6 @@ from fedmq_shared.data.paths import check_table_settings, read_records
 from fedmq_shared.data.records import Coded, Records
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.errors import InputError
-from fedmq_shared.model_files import with_scaling_of
 from fedmq_shared.protocol.binary import digest_of
 from fedmq_shared.schema import Schema, agreed
 from fedmq_shared.tensors.packing import Array, raw_bytes
@@ -56,7 +55,7 @@ class Split:
         self._parts = split_records(records, settings, self.partition)
         if is_anomaly and not settings.test_groups and records.for_testing is None:
             self._parts = self._parts._replace(test=np.arange(len(records)))
-        self.adopt(with_scaling_of(settings.weights, self._own_schema()))
+        self.adopt(self._own_schema())
         digest = digest_of(raw_bytes(self._pool.values), self._pool.labels)
         self.identity = f"{len(self._pool)} examples with the hash {digest.hex()}"
 

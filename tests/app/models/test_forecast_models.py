@@ -10,7 +10,6 @@ from fedmq.models.export import export
 from fedmq.models.predict import predictions
 from fedmq.models.saved import load_deployed
 from fedmq_shared.config.loading import resolve
-from fedmq_shared.data.split import Split
 
 TOTALS = (5000 + np.cumsum(0.6 + 0.3 * np.sin(np.arange(600) / 4))).round(3)
 RUN = {"label": "total", "window": 6, "horizon": 1, "clients": 2, "policy": "always"}
@@ -61,6 +60,6 @@ def test_weights_bring_the_scaling_of_their_run(run, tmp_path):
     export(deployed, tmp_path / "copy.safetensors", onnx=False)
     other = {"dataset": str(meter(tmp_path / "a.csv", (3 * TOTALS).round(2)))}
     for weights in (run[0] / "model.safetensors", tmp_path / "copy.safetensors"):
-        schema = Split(resolve(RUN | other | {"weights": weights})).schema
+        schema = Federation.named(resolve(RUN | other | {"weights": weights})).spec.schema
         for key in ("mean", "spread", "label_mean", "label_spread", "change"):
             assert getattr(schema, key) == getattr(deployed.schema, key)

@@ -29,7 +29,7 @@ def glitches(path: Path, columns: Mapping[str, Array]) -> dict[str, Array]:
         for is_sure, found in ((True, sure[:_MAX_CODES]), (False, suspects)):
             for value in found:
                 named[f"{value:.7g}", is_sure].append(name)
-    for (value, is_sure), names in named.items():
+    for (text, is_sure), names in named.items():
         fate = (
             "and is set aside as no reading, as with"
             if is_sure
@@ -37,8 +37,8 @@ def glitches(path: Path, columns: Mapping[str, Array]) -> dict[str, Array]:
         )
         log.warning(
             "%s: %s in %s is far from the other values, %s --missing=%s.",
-            *(path.name, value, ", ".join(names[:10]), fate, value),
-            extra={"about": value},
+            *(path.name, text, ", ".join(names[:10]), fate, text),
+            extra={"about": text},
         )
     return masks
 
@@ -67,7 +67,7 @@ def _beyond(
     """As `_far_values`, for the rising `levels` after the one at `start`."""
     spans = levels[:-1] - levels[0]
     gaps = np.diff(levels) / np.where(spans > 0, spans, max(abs(usual), 1))
-    suspects = []
+    suspects: list[float] = []
     for at in start + np.flatnonzero(gaps[start:] > _SUSPECT):
         value, gap, rest = levels[at + 1], gaps[at], levels[at + 1 :]
         is_graded = at >= _MIN_LEVELS / 2  # or else they are states, which may lie anywhere

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
-_Labels = TypeVar("_Labels", Cells, Array)
+_Labels = TypeVar("_Labels", bound=Cells | Array)
 
 USUAL_LABELS = ("label", "class", "target")
 _CLASS_NAME = re.compile(r"class(id|no|number|label)?|category")
@@ -98,7 +98,7 @@ def with_stand_ins(labels: _Labels, has_label: Array) -> _Labels:
     """The labels, with the first that there is for each row that has none."""
     if has_label.all():
         return labels
-    return labels[np.where(has_label, np.arange(len(has_label)), has_label.argmax())]
+    return cast(_Labels, labels[np.where(has_label, np.arange(len(has_label)), has_label.argmax())])
 
 
 def _plain_name(cell: str) -> str:

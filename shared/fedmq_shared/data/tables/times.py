@@ -105,7 +105,9 @@ def is_written_time(cells: Cells) -> bool:
     """Whether most of a column's cells look like a date or a time of day."""
     is_compact = cells.looks_like(r"^\d{8}(\d\d){0,3}$")
     if is_compact.mean() > 0.5:
-        return bool(re.match(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]", cells.at(is_compact.argmax())))
+        return bool(
+            re.match(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]", cells.at(int(is_compact.argmax())))
+        )
     return bool(2 * cells.looks_like(_DATE_OR_TIME).sum() > cells.filled().sum())
 
 
@@ -181,8 +183,8 @@ def _likeliest(grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: 
         return best
     problem = f"may be {best} or {others[0]}."
     fault = grid.fault(name, grid.cells[name].filled(), problem)
-    ranks = [np.argsort(readings[order]) for order in (best, others[0])]
-    if 2 * leaps[best] > leaps[others[0]] and not np.array_equal(*ranks):
+    are_sorted_alike = np.array_equal(readings[best].argsort(), readings[others[0]].argsort())
+    if 2 * leaps[best] > leaps[others[0]] and not are_sorted_alike:
         raise grid.fault(name, grid.cells[name].filled(), f"{problem} Say which with --dates.")
     log.warning("%s It is read as %s, which leaves fewer gaps. --dates settles it.", fault, best)
     return best
