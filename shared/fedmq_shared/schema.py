@@ -97,6 +97,14 @@ def places_in(wanted: Sequence[str], columns: Sequence[str]) -> list[int | None]
     return [places.get(column_key(name), short.get(short_key(name))) for name in wanted]
 
 
+def each_once(tables: Iterable[Sequence[str]]) -> list[str]:
+    """The columns that any of the tables has, as the first to have each spells it."""
+    names: list[str] = []
+    for own in tables:
+        names += [name for name, at in zip(own, places_in(own, names), strict=True) if at is None]
+    return names
+
+
 def fill_steps(window: int) -> list[np.ndarray]:
     """How a forecast's window is filled: at each step, an empty cell takes the one at this index.
 
@@ -225,9 +233,10 @@ def agreed(schemas: Mapping[str, Schema], *, first_decides: bool = False) -> Sch
         if schema.task != first.task:
             raise InputError(f"{owner} and {first_owner} need the same --task.")
     names = _chosen_columns(parts, first_decides=first_decides)
-    categories = [
-        n for n in names if any(short_key(n) in map(short_key, p.categories) for p in parts)
-    ]
+    voters = parts[:1] if first_decides else parts
+    as_words = Counter(short_key(name) for part in voters for name in part.categories)
+    holders = Counter(short_key(name) for part in voters for name in part.feature_names)
+    categories = [n for n in names if 2 * as_words[short_key(n)] > holders[short_key(n)]]
     common = [name for name in names if name not in categories]
     columns = all_columns([common, *(part.columns for part in parts)], categories)
     if free and not columns:
@@ -238,8 +247,11 @@ def agreed(schemas: Mapping[str, Schema], *, first_decides: bool = False) -> Sch
     label_mean, label_spread = _pooled(
         np.array([[[part.label_mean], [part.label_spread]] for part in parts]), counts
     )
-    classes, words = _all_classes(parts, first_decides=first_decides), len(columns) - len(common)
-    changes = np.array([[[0], [np.nan if p.change is None else p.change]] for p in parts])
+    classes, words = _all_classes(parts, voters), len(columns) - len(common)
+    changes = [part.change for part in parts]
+    change = None
+    if not classes and any(each is not None for each in changes):
+        change = _pooled(np.array([[[0], [each]] for each in changes], float), counts)[1].item()
     steps = [part.step for part in parts if part.step]
     return Schema(
         kind=first.kind,
@@ -255,9 +267,7 @@ def agreed(schemas: Mapping[str, Schema], *, first_decides: bool = False) -> Sch
         categories=tuple(categories),
         horizon=first.horizon,
         step=(first_decides and first.step) or (median_high(steps) if steps else None),
-        change=None
-        if classes or np.isnan(changes[:, 1]).all()
-        else _pooled(changes, counts)[1].item(),
+        change=change,
         task=first.task,
         is_scaled=is_scaled,
         table_rules=TABLE_RULES,
@@ -266,15 +276,10 @@ def agreed(schemas: Mapping[str, Schema], *, first_decides: bool = False) -> Sch
 
 def _chosen_columns(parts: Sequence[Schema], *, first_decides: bool) -> list[str]:
     """The first part's features that any other has, or else those that most parts have."""
-    names: list[str] = []
-    for part in parts[:1] if first_decides else parts:
-        own = part.feature_names
-        names += [n for n, at in zip(own, places_in(own, names), strict=True) if at is None]
-    holders = sum(
-        np.not_equal(np.array(places_in(names, p.feature_names)), np.array(None)) for p in parts
-    )
+    names = each_once([part.feature_names for part in (parts[:1] if first_decides else parts)])
     needed = min(2, len(parts)) if first_decides else len(parts) // 2 + 1
-    return [name for name, count in zip(names, np.ravel(holders), strict=False) if count >= needed]
+    places = zip(*(places_in(names, part.feature_names) for part in parts), strict=True)
+    return [n for n, at in zip(names, places, strict=True) if len(at) - at.count(None) >= needed]
 
 
 def _moments(part: Schema, columns: Sequence[str]) -> np.ndarray:
@@ -286,9 +291,8 @@ def _moments(part: Schema, columns: Sequence[str]) -> np.ndarray:
     return np.column_stack([moments, [np.nan, np.nan]])[:, places]
 
 
-def _all_classes(parts: Sequence[Schema], *, first_decides: bool) -> tuple[str, ...]:
+def _all_classes(parts: Sequence[Schema], voters: Sequence[Schema]) -> tuple[str, ...]:
     """The classes that any part has, or none if the labels are measurements."""
-    voters = parts[:1] if first_decides else parts
     if 2 * sum(bool(part.classes) for part in voters) <= len(voters):
         return ()
     classes = in_order(name for p in parts if p.classes != (UNNAMED,) for name in p.classes)

@@ -62,11 +62,12 @@ class Federation:
         check_public_validation(settings)
         settings, stored = resumed(settings)
         split = Split(settings)
-        if split.records and not stored and settings.weights:
-            split.adopt(with_scaling_of(settings.weights, split.schema))
-        elif split.records and stored and (stored.columns or settings.weights):
-            if set(stored.columns) == set(split.schema.columns):
-                split.adopt(stored)  # it was scaled by another split, or as its weights were
+        if split.records and (stored or settings.weights):
+            # A stored run may have been scaled by another split, or as its weights were.
+            schema = stored or with_scaling_of(settings.weights, split.schema)
+            is_alike = set(schema.columns) == set(split.schema.columns)
+            if is_alike and (schema.columns or settings.weights):
+                split.adopt(schema)
         settings = revised(settings, partition=split.partition)
         names, spec = split.client_names(), named_spec(split, settings)
         dealt = {"clients": len(names), "partition": str(settings.partition)}

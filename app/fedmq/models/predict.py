@@ -51,7 +51,7 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
 
         window = schema.shape[1] if len(schema.shape) > 1 else None
         fixed = {"features": schema.columns, "window": window, "horizon": schema.horizon or None}
-        settings = resolve(reading | fixed | {"task": schema.task})
+        settings = resolve(reading | fixed | {"task": schema.task, "label": schema.label or None})
         records, lines = read_unlabelled(file, settings, schema)
         return records, "line", lines.tolist()
     if len(schema.shape) != 3:

@@ -177,6 +177,11 @@ class Data(Group):
     trainable: Names = about((), "Train only these layers, as A,B, and freeze the rest.")
 
     @property
+    def has_windows(self) -> bool:
+        """Whether an example is made of several rows of a table."""
+        return bool(self.window or self.horizon)
+
+    @property
     def window_stride(self) -> int:
         """Rows between windows. A forecast's default does not keep to the same hours each day."""
         stride = max(1, (self.window or 1) // 4)

@@ -13,7 +13,7 @@ from fedmq_shared.config.settings import Data
 from fedmq_shared.data.tables import kinds, long_form
 from fedmq_shared.data.tables.categories import one_hot
 from fedmq_shared.data.tables.cells import Cells, mixed
-from fedmq_shared.data.tables.damage import left_out
+from fedmq_shared.data.tables.damage import is_accident, left_out
 from fedmq_shared.data.tables.glitches import glitches
 from fedmq_shared.data.tables.grid import Grid, read_grid
 from fedmq_shared.data.tables.labels import (
@@ -74,47 +74,24 @@ def read_table(
     whole_lines: bool = False,
 ) -> Table:
     """Reads the features that the settings name, or else all measurements."""
-    missing, is_cut = Missing(settings.missing), bool(settings.window or settings.horizon)
+    missing = Missing(settings.missing)
     grid = wide_grid(path, settings, labelled=labelled, growing=growing, whole_lines=whole_lines)
     is_optional = settings.task == "anomaly" and not settings.horizon
     label = label_column(grid, settings.label, is_optional=is_optional) if labelled else ""
-    grid = _readings(grid, label, settings)
+    group = _group_column(grid, settings.group, needed=labelled)
+    grid = _with_devices(_readings(grid, label, settings), group, growing=growing)
     has_label = np.ones(len(grid.lines), bool)
     if label:
         has_label = labelled_rows(grid, label, missing, settings)
-        if not is_cut:
+        if not settings.has_windows:
             grid, has_label = grid.filter(has_label), has_label[has_label]
-    group = _group_column(grid, settings.group, needed=labelled)
     numbers = Numbers(grid, settings.decimal, missing)
-    chosen = _chosen(grid, settings.features, numbers)
-    if not settings.horizon and any(each.column == label for each in chosen):
-        raise InputError(
-            f"{label!r} is the label, so it cannot be a feature. Take it out of --features, "
-            "or forecast it with --horizon."
-        )
-    taken = (label, group, *(each.column for each in chosen))
-    times = read_times(grid, numbers, settings.dates, taken)
-    found = {
-        n: kinds.kind_of(grid, n, numbers, times, settings) for n in grid.cells if n not in taken
-    }
-    unused = {n: kind or "not in --features" for n, kind in found.items() if kind or chosen}
-    if not chosen:
-        chosen = [_Feature(name, name) for name in found if name not in unused]
-        if message := long_form.mixed_measurements(grid, [*taken, *found.keys() - unused]):
-            if not chosen:
-                raise InputError(message)
-            log.warning("%s", message)
-    if label and settings.horizon and all(each.column != label for each in chosen):
-        chosen.append(_Feature(label, label, not numbers.is_numeric(label)))
-    if not chosen:
-        raise InputError(f"{path} has no measurements. Name some with --features: {grid.listing}.")
-    if twice := grid.repeated & {label, group, *(each.column for each in chosen)}:
-        raise InputError(f"{path} has more than one column called {min(twice)!r}. Rename one.")
+    chosen, found, times = _sorted_columns(grid, numbers, settings, label, group)
     labels = None
     if label:
         labels = read_labels(grid, label, numbers, settings.label_kind, has_label, growing=growing)
     values = _read_features(grid, chosen, numbers, missing, growing=growing)
-    _report(grid, chosen, values, unused, is_forecast=bool(settings.horizon))
+    _report(grid, chosen, values, found, is_forecast=bool(settings.horizon))
     measured = {each.name: values[each.name] for each in chosen if not each.is_category}
     label_name = next((each.name for each in chosen if each.column == label), label)
     targets = {label_name: labels} if isinstance(labels, np.ndarray) else {}
@@ -129,27 +106,25 @@ def read_table(
         raise InputError(f"{path} has no reading of {label!r}. Check the sensor, or --label.")
     if labels is not None:
         labels = with_stand_ins(labels, has_label)
-    series = np.zeros(len(grid.lines), int)
-    for name in filter(None, (group, grid.match(TOPIC) if grid.has_keys and is_cut else "")):
-        series = series * len(grid.cells[name].texts) + coded(grid.cells[name]).codes
-    if is_cut:
-        sound = {name: np.where(far.get(name, False), np.nan, measured[name]) for name in measured}
-        others = {n: grid.cells[n] for n in found if kinds.may_name_series(n, found[n], numbers)}
-        naming = [name for name in others if kinds.is_named_as_series(name)]
-        series = told_apart(path, series, times.values, others, sound, naming)
+    sound = (np.where(far.get(name, False), np.nan, measured[name]) for name in measured)
+    series = coded(grid.cells[group]).codes if group else np.zeros(len(grid.lines), int)
+    if settings.has_windows:
+        series = _series(
+            grid, numbers, series, times, found, dict(zip(measured, sound, strict=True))
+        )
     return Table(
         path,
         {name: column.astype(np.float32) for name, column in values.items()},
         tuple(each.name for each in chosen if each.is_category),
         {name: far[name] for name in far.keys() & measured},
-        tuple(name for name, kind in unused.items() if kind == kinds.EMPTY),
+        tuple(name for name, kind in found.items() if kind == kinds.EMPTY),
         label_name,
         labels,
         has_label,
         grid.cells[group] if group else None,
         series,
         times,
-        is_cut or bool(times.columns) or kinds.has_counter(grid, numbers, unused),
+        settings.has_windows or bool(times.columns) or kinds.has_counter(grid, numbers, found),
         grid.lines,
         _row_keys(grid, "" if settings.horizon else label) if keyed else np.zeros(0, np.uint64),
     )
@@ -182,6 +157,64 @@ def wide_grid(
     return grid
 
 
+def _sorted_columns(
+    grid: Grid, numbers: Numbers, settings: Data, label: str, group: str
+) -> tuple[list[_Feature], dict[str, str | None], Times]:
+    """The features, the kind of each column that no setting names, and the times among those."""
+    chosen = _chosen(grid, settings.features, numbers)
+    if not settings.horizon and any(each.column == label for each in chosen):
+        raise InputError(
+            f"{label!r} is the label, so it cannot be a feature. Take it out of --features, "
+            "or forecast it with --horizon."
+        )
+    taken = [label or grid.match(settings.label or "") or "", group, *(f.column for f in chosen)]
+    times = read_times(grid, numbers, settings.dates, taken)
+    others = (name for name in grid.cells if name not in taken)
+    found = {name: kinds.kind_of(grid, name, numbers, times, settings) for name in others}
+    if not chosen:
+        chosen = [_Feature(name, name) for name, kind in found.items() if not kind]
+        if message := long_form.mixed_measurements(grid, [*taken, *(f.column for f in chosen)]):
+            if not chosen:
+                raise InputError(message)
+            log.warning("%s", message)
+    if label and settings.horizon and all(each.column != label for each in chosen):
+        chosen.append(_Feature(label, label, not numbers.is_numeric(label)))
+    if not chosen:
+        raise InputError(
+            f"{grid.path} has no measurements. Name some with --features: {grid.listing}."
+        )
+    if twice := grid.repeated & {label, group, *(each.column for each in chosen)}:
+        raise InputError(f"{grid.path} has more than one column called {min(twice)!r}. Rename one.")
+    return chosen, found, times
+
+
+def _series(
+    grid: Grid,
+    numbers: Numbers,
+    groups: Array,
+    times: Times,
+    found: Mapping[str, str | None],
+    measured: Mapping[str, Array],
+) -> Array:
+    """Each row's series: its group, divided by topic and by any column that tells meters apart."""
+    if grid.has_keys and (topics := grid.cells.get(TOPIC)):
+        groups = groups * len(topics.texts) + coded(topics).codes
+    others = {n: grid.cells[n] for n in found if kinds.may_name_series(n, found[n], numbers)}
+    naming = list(filter(kinds.is_named_as_series, others))
+    return told_apart(grid.path, groups, times.values, others, measured, naming)
+
+
+def _with_devices(grid: Grid, group: str, *, growing: bool) -> Grid:
+    """Without the few rows that name no device."""
+    if not group:
+        return grid
+    nameless = ~grid.cells[group].filled()
+    if not is_accident(nameless.sum(), len(nameless), growing=growing):
+        raise grid.fault(group, nameless, "names no device. Fill the cell in.")
+    left_out(grid.path, grid.lines[nameless].tolist(), "rows that name no device")
+    return grid.filter(~nameless)
+
+
 def _readings(grid: Grid, label: str, settings: Data) -> Grid:
     """Without the messages that hold no measurement, or whose topic never has a named column."""
     if not grid.has_keys:
@@ -193,9 +226,7 @@ def _readings(grid: Grid, label: str, settings: Data) -> Grid:
     for name in measured:
         kept |= numbers.are_readings(name)
     if (topics := grid.cells.get(TOPIC)) is not None:
-        for name in (
-            [label] if label else list(filter(None, map(grid.match, settings.features)))[:1]
-        ):
+        for name in filter(None, map(grid.match, [label] if label else settings.features[:1])):
             kept &= np.isin(topics.codes, topics.codes[grid.cells[name].filled() & kept])
     if not kept.any():
         return grid
@@ -209,10 +240,7 @@ def _group_column(grid: Grid, wanted: str | None, *, needed: bool) -> str:
     if not needed and not grid.match(wanted):
         log.warning("%s has no column %r, so it is taken as one device.", grid.path.name, wanted)
         return ""
-    group = grid.find(wanted, "--group")
-    if (nameless := ~grid.cells[group].filled()).any():
-        raise grid.fault(group, nameless, "names no device. Fill the cell in.")
-    return group
+    return grid.find(wanted, "--group")
 
 
 def _chosen(grid: Grid, names: Sequence[str], numbers: Numbers) -> list[_Feature]:
@@ -265,11 +293,12 @@ def _report(
     grid: Grid,
     chosen: Sequence[_Feature],
     values: Mapping[str, Array],
-    unused: Mapping[str, str],
+    found: Mapping[str, str | None],
     *,
     is_forecast: bool,
 ) -> None:
-    file = grid.path.name
+    file, used = grid.path.name, {each.column for each in chosen}
+    unused = {name: kind or "not in --features" for name, kind in found.items() if name not in used}
     names = (each.name + " (a category)" * each.is_category for each in chosen)
     log.info("%s: %d rows. Features: %s.", file, len(grid.lines), ", ".join(names))
     if unused:

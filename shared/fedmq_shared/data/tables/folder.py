@@ -17,7 +17,7 @@ from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.damage import NoRows
 from fedmq_shared.data.tables.labels import classes_or_numbers, coded, most_classes
 from fedmq_shared.errors import InputError
-from fedmq_shared.schema import all_columns, category_of, class_key, places_in, short_key
+from fedmq_shared.schema import all_columns, category_of, class_key, each_once, places_in, short_key
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
@@ -55,9 +55,7 @@ def read_all(
     if not tables:
         raise empty[0][1]
     if empty:
-        log.warning(
-            "Left out, as they have no rows: %s.", ", ".join(file.name for file, _ in empty)
-        )
+        log.warning("Left out, as they have no rows: %s.", ", ".join(f.name for f, _ in empty))
     return tables
 
 
@@ -76,20 +74,15 @@ def combined(source: Path, tables: Sequence[Table], settings: Data) -> Combined:
         most = most_classes(records.label, is_forecast=bool(settings.horizon))
         records = replace(records, labels=classes_or_numbers(labels, settings.label_kind, most))
     if sorted(stem.lower() for stem in stems) == ["test", "train"]:
-        records = replace(
-            records, for_testing=np.array([s.lower() == "test" for s in stems])[of_rows]
-        )
+        records = replace(records, for_testing=of_rows == list(map(str.lower, stems)).index("test"))
     elif len(logs) > 1:
         records = replace(records, groups=Coded.of(of_rows, stems))
     if groups := [table.groups for table in tables if table.groups is not None]:
         records = replace(records, groups=coded(Cells.joined(groups)))
-    times = [
-        np.full(len(t.lines), np.nan) if t.times.values is None else t.times.values for t in tables
-    ]
     whole = Combined(
         records,
         np.concatenate([table.series for table in tables]) * len(logs) + of_rows,
-        np.concatenate(times),
+        np.concatenate([table.times.values for table in tables]),
         np.concatenate([table.has_label for table in tables]),
         np.concatenate([table.keys for table in tables]),
     )
@@ -166,10 +159,7 @@ def _common_columns(
 ) -> tuple[str, ...]:
     """The measurements that most tables have, if only as empty columns, and all their words."""
     held_by = [[*table.features, *table.empty] for table in tables]
-    names: list[str] = []
-    for table in tables:
-        own = list(table.features)
-        names += [n for n, at in zip(own, places_in(own, names), strict=True) if at is None]
+    names = each_once(list(table.features) for table in tables)
     words = set(map(short_key, categories))
     for name, values in (each for table in tables for each in table.features.items()):
         if short_key(name) in words and not np.isnan(values).all():
@@ -185,9 +175,8 @@ def _common_columns(
             problem = f"{table.path} has no column {lacking[0]!r}"
             if not (categories or (own & is_common).any()) and table is not tables[0]:
                 raise InputError(f"{problem}. Name the columns alike in every file.")
-            note = (
-                "%s. If most tables have a column, it counts as empty there; else it is left out."
+            log.warning(
+                "%s. It is read as empty if most tables have it, or else left out.", problem
             )
-            log.warning(note, problem)
     common = [name for name, is_kept in zip(names, is_common, strict=True) if is_kept]
     return all_columns([common, *(list(table.features) for table in tables)], categories)

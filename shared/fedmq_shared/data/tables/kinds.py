@@ -16,7 +16,7 @@ EMPTY, IDENTIFIER, LIST, TEXT = "empty", "an identifier", "a list", "text"
 _TIMESTAMP, _ROW_NUMBER = "a timestamp", "a row number"
 _COUNTER_NAME = re.compile(r"#|index|idx|row(name|number)?s?|seq|nr|unnamed:\d+")
 _IDENTIFIER_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
-_SERIES_NAME = re.compile(r"(device|sensor|meter|room|node|mote|station|site|topic)(name|no)?")
+_SERIES_NAME = re.compile(r"(device|sensor|meter|room|node|mote|station|site|topic)(name|no|id)?")
 
 
 def kind_of(grid: Grid, name: str, numbers: Numbers, times: Times, settings: Data) -> str | None:
@@ -45,7 +45,7 @@ def is_identifier(name: str) -> bool:
 
 
 def is_named_as_series(name: str) -> bool:
-    return is_identifier(name) or bool(_SERIES_NAME.fullmatch(column_key(name)))
+    return bool(_SERIES_NAME.fullmatch(column_key(name)))
 
 
 def may_name_series(name: str, kind: str | None, numbers: Numbers) -> bool:
@@ -56,12 +56,12 @@ def may_name_series(name: str, kind: str | None, numbers: Numbers) -> bool:
     return kind in (IDENTIFIER, TEXT)
 
 
-def has_counter(grid: Grid, numbers: Numbers, unused: Mapping[str, str]) -> bool:
+def has_counter(grid: Grid, numbers: Numbers, kinds: Mapping[str, str | None]) -> bool:
     """Whether a row number or an hour shows that the rows follow one another."""
     numeric = filter(numbers.is_numeric, grid.cells)
     columns = ((name, numbers.roughly(name)) for name in numeric)
     is_hourly = any(_counts_up(values) and _is_cyclic(name, values) for name, values in columns)
-    return is_hourly or _ROW_NUMBER in unused.values()
+    return is_hourly or _ROW_NUMBER in kinds.values()
 
 
 def _counts_up(values: Array) -> bool:

@@ -53,7 +53,7 @@ def labelled_rows(grid: Grid, label: str, missing: Missing, settings: Data) -> A
     if empty.all():
         raise InputError(f"{grid.path} has no row with a value for {label!r}. Check --label.")
     if empty.any():
-        fate = "which serve only as inputs" if settings.window or settings.horizon else "left out"
+        fate = "which serve only as inputs" if settings.has_windows else "left out"
         log.warning("%s: rows with no %s, %s: %d.", grid.path.name, label, fate, empty.sum())
     if settings.label_kind != "number" and (strays := _strays(cells, empty, settings)):
         is_stray = cells.where(strays.__contains__)

@@ -52,8 +52,7 @@ def read_tables(
     tables = read_all(files, settings, growing=growing, whole_lines=whole_lines)
     records, numbers, times, has_label, keys = combined(source, tables, settings)
     records = replace(records, row_counts=_row_counts(records, has_label))
-    is_cut = bool(settings.window or settings.horizon)
-    series = [in_time(rows, times, with_gaps=is_cut) for rows in by_code(numbers)]
+    series = [in_time(rows, times, with_gaps=settings.has_windows) for rows in by_code(numbers)]
     in_seconds = all(table.times.are_seconds for table in tables)
     if settings.horizon:
         steps = [each.step for each in series if each.step and in_seconds]
@@ -80,12 +79,10 @@ def read_tables(
     if records.has_glitch is not None:
         counts = np.cumsum(np.insert(records.has_glitch[rows], 0, False))
         cut = replace(cut, has_glitch=counts[last + 1] > counts[first])
-    kept = np.ones(len(cut), bool)
-    if cut.has_glitch is not None and growing:
-        kept = ~cut.has_glitch
+    kept = ~cut.has_glitch if growing and cut.has_glitch is not None else np.ones(len(cut), bool)
     if (latest := cut.last_values()) is not None:
         kept &= ~np.isnan(latest)  # a forecast has nothing to start from
-    if cut.step and cut.blocks is not None:
+    if cut.step:
         ahead = np.array([each.ahead for each in stretches])[cut.blocks]
         kept &= is_on_time(times[rows[last]] - times[rows[last - ahead]], cut.horizon, cut.step)
     if kept.any() and not kept.all():
@@ -95,7 +92,7 @@ def read_tables(
 
 def _spans(series: Sequence[Series], first: Array, last: Array) -> Array:
     """Where the rows `first` and `last` lie in their series, from 0 to 1."""
-    shares = np.zeros(sum(len(each.rows) for each in series))
+    shares = np.zeros(1 + max(each.rows.max() for each in series))
     for each in series:
         shares[each.rows] = np.arange(len(each.rows)) / len(each.rows)
     return np.column_stack([shares[first], shares[last]])
@@ -105,9 +102,9 @@ def _draws(keys: Array, last: Array, window: int) -> Array:
     """The least and the greatest draw of the rows in each window.
 
     A row's draw is uniform, and follows from its key and those of the few rows before it. It
-    stays the same for some windows' length, so that whole windows fit into a held-out part.
+    stays the same for two windows' length, so that whole windows fit into a held-out part.
     """
-    reach = 1 if window == 1 else MIN_WINDOWS_IN_BLOCK * window
+    reach = 1 if window == 1 else 2 * window
     own = np.concatenate([np.ones(reach - 1), keys / 2.0**64])
     draws = 1 - (1 - np.lib.stride_tricks.sliding_window_view(own, reach).min(1)) ** reach
     inside = np.lib.stride_tricks.sliding_window_view(draws, window)[last - window + 1]
@@ -128,7 +125,7 @@ def read_unlabelled(file: Path, settings: Data, schema: Schema) -> tuple[Records
     if schema.has_earlier_rules:
         table = replace(table, glitches={})
     records, numbers, times, *_ = combined(file, [table], settings)
-    if not (settings.window or settings.horizon):
+    if not settings.has_windows:
         return records, table.lines
     if schema.has_earlier_rules:
         stretches = _as_earlier_rules(table, records, schema)
@@ -145,11 +142,10 @@ def read_unlabelled(file: Path, settings: Data, schema: Schema) -> tuple[Records
 def _as_earlier_rules(table: Table, records: Records, schema: Schema) -> list[Stretch]:
     """The rows as a model of an earlier release learned from them: sorted, and with no gaps."""
     order, times = np.arange(len(records)), table.times
-    if times.values is not None:
-        if schema.table_rules > 1 and np.nansum(np.sign(np.diff(times.values))) < 0:
-            order = order[::-1]
-        if times.form == "iso" or (times.form and schema.table_rules > 1):
-            order = order[np.argsort(times.values[order], kind="stable")]
+    if schema.table_rules > 1 and np.nansum(np.sign(np.diff(times.values))) < 0:
+        order = order[::-1]
+    if times.form == "iso" or (times.form and schema.table_rules > 1):
+        order = order[np.argsort(times.values[order], kind="stable")]
     groups = np.zeros_like(order) if table.groups is None else coded(table.groups).codes[order]
     runs = [order[places] for places in by_code(groups)]
     for rows in runs if schema.horizon else ():

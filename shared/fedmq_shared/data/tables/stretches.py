@@ -1,7 +1,7 @@
 """Puts a table's rows into series, each in order of time, and cuts those at gaps."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmq_shared.data.tables.cells import Cells
+from fedmq_shared.errors import InputError
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq")
 
-_STEADY_SHARE, _SHUFFLED_SHARE = 0.75, 0.2
+_STEADY_SHARE, _SHUFFLED_SHARE, _MANY_TIES = 0.75, 0.2, 0.2
 _GAP, _UNSTEADY_GAP = 1.5, 10
 _MIN_SERIES_ROWS, _MAX_CANDIDATES, _MIN_LEVELS = 5, 8, 10
 
@@ -56,6 +57,8 @@ def in_time(rows: Array, times: Array, *, with_gaps: bool = True) -> Series:
     if (is_even | (np.abs(steps - usual) <= (_GAP - 1) * usual)).mean() < _STEADY_SHARE:
         longest = _UNSTEADY_GAP * np.quantile(steps[steps > 0], 0.9)  # as in a log of changes
         return Series(rows[order], np.flatnonzero((steps < 0) | (steps > longest)) + 1)
+    if usual > 1:  # a reading that came twice counts once
+        order, steps = order[np.insert(steps != 0, 0, True)], steps[steps != 0]
     breaks = np.flatnonzero((steps < 0) | (steps > _GAP * usual))
     if usual == 1 and _recur(doubled := np.flatnonzero(steps == 2 * usual)):
         breaks = np.setdiff1d(breaks, doubled)  # a log that is a little slower than its clock ticks
@@ -90,7 +93,7 @@ def _order(times: Array) -> Array:
 def told_apart(
     path: Path,
     known: Array,
-    times: Array | None,
+    times: Array,
     columns: Mapping[str, Cells],
     measured: Mapping[str, Array],
     naming: Sequence[str],
@@ -99,37 +102,54 @@ def told_apart(
 
     Those in `naming` are called as if they did.
     """
-    order = np.argsort(known, kind="stable") if times is None else np.lexsort([times, known])
     few = [n for n, c in columns.items() if 1 < len(c.texts) <= len(c) / _MIN_SERIES_ROWS]
     few = sorted(few, key=lambda name: (name in measured, len(columns[name].texts)))
-    ties = _ties(known, times) if few else 0
+    ties = _ties(known, times)
     for names in (each for n in (1, 2) for each in combinations(few[:_MAX_CANDIDATES], n)):
         codes = known
         for name in names:
             codes = codes.astype(np.int64) * len(columns[name].texts) + columns[name].codes
-        changes = (np.diff(codes[order]) != 0).mean()
-        if ties > 0.2:  # they were read at the same times
+        if ties > _MANY_TIES:
             are_few = len(np.unique(codes)) < 4 * len(np.unique(known)) / (1 - ties)
             is_telling = are_few and _ties(codes, times) < 0.1 * ties
-        elif len(names) > 1 or names[0] in measured:
+        elif len(names) > 1 or (names[0] in measured and names[0] not in naming):
             continue
-        elif changes > 0.2:  # they take turns
-            graded = (v for v in measured.values() if len(np.unique(v)) > _MIN_LEVELS)
-            apart = order[np.argsort(codes[order], kind="stable")]
-            is_telling = any(_jumps(v[apart]) < 0.5 * _jumps(v[order]) for v in graded)
-        else:  # one follows another
-            is_telling = names[0] in naming
+        elif names[0] in naming and names[0] not in measured:
+            is_telling = True
+        else:
+            is_telling = _take_turns(known, codes, times, measured.values())
         if is_telling:
             note = "%s: each %s is a series of its own. With --group %s, each is also a device."
             log.info(note, path.name, " and ".join(names), names[0])
             return np.unique(codes, return_inverse=True)[1]
+    order = np.argsort(known, kind="stable")
+    if (is_new := np.diff(times[order], prepend=np.nan) != 0).mean() < 1 - _MANY_TIES:
+        places = np.empty_like(order)  # among the neighbouring rows that have the same time
+        places[order] = np.arange(len(order)) - np.flatnonzero(is_new)[np.cumsum(is_new) - 1]
+        if _take_turns(known, known * len(order) + places, times, measured.values()):
+            raise InputError(
+                f"{path} has unlike readings for the same times, and no column that tells whose "
+                "each is. Add one, and name it with --group."
+            )
     return known
 
 
-def _ties(codes: Array, times: Array | None) -> float:
+def _take_turns(known: Array, codes: Array, times: Array, measured: Iterable[Array]) -> bool:
+    """Whether the codes alternate, and the rows of each are steadier or smoother than all are."""
+    together, apart = (np.lexsort([times, each]) for each in (known, codes))
+    if (np.diff(codes[together]) != 0).mean() < 0.2:
+        return False
+    all_steady, each_steady = (bool(in_time(by_code(c)[0], times).step) for c in (known, codes))
+    if all_steady and not each_steady:
+        return False
+    if each_steady and not all_steady and _ties(known, times) < _MANY_TIES:
+        return True
+    graded = (values for values in measured if len(np.unique(values)) > _MIN_LEVELS)
+    return any(_jumps(values[apart]) < 0.5 * _jumps(values[together]) for values in graded)
+
+
+def _ties(codes: Array, times: Array) -> float:
     """The share of the rows that have the time of an earlier one with their code."""
-    if times is None:
-        return 0.0
     order = np.lexsort([times, codes])
     return float(((np.diff(codes[order]) == 0) & (np.diff(times[order]) == 0)).mean())
 

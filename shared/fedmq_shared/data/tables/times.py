@@ -24,11 +24,15 @@ _MONTH = r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = rf"\d[-/.年]\d\d?[-/.月]\d|\d[-/. ]+{_MONTH}[-/., ]+\d|{_MONTH}\.? +\d\d?\w*,? \d"
 _DATE_OR_TIME = rf"{_DATE}|\d:\d\d|^\d{{8}}[T_ -]\d|^\d{{4}}-(W?\d\d|\d{{3}})\b"
 _CLOCK = re.compile(
-    rb"(?:(?<!\d)(?=\d\d?[:h]\d\d)|^\d{8}[T_ -]?(?=(?:\d\d){2,3}\b|\d{4,6}Z)"
+    rb"(?:(?<!\d)(?=\d\d?[:h]\d)|^\d{8}[T_ -]?(?=(?:\d\d){2,3}\b|\d{4,6}Z)"
     rb"|^\d+[-./]\d+[-./]\d+[T_ ](?=\d\d?[-.]\d\d(?!:)))"
-    rb"(?P<h>\d\d?)([-:.h]?)(?P<m>\d\d)(?:\2(?P<s>\d\d)(?:[.,:](?P<f>\d+))?)?"
+    rb"(?P<h>\d\d?)([-:.h]?)(?P<m>\d\d?)(?:\2(?P<s>\d\d?)(?:[.,:](?P<f>\d+))?)?"
 )
 _NUMBERED_DATE = re.compile(r"(?<![\d:])(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_ASIDES = re.compile(  # brackets, names of zones, and the PM that has been counted already
+    r"^\[|\]$|(?<=.)(\(.*?\)|\[.*\])|(?<=0)\s?(?i:[ap]\.?m\.?)| ?(GMT|UTC)| [A-Z]{1,3}T\b"
+)
+_CLOCK_ALONE = r"^\D*\d\d?[:h]\d\d[\d:.,]*\D*([-+][\d:]+)?$"
 _ORDERS = {"day-first": (4, 3, 1), "month-first": (4, 1, 3), "year-first": (1, 3, 4)}
 _COUNTS_TIME = re.compile(r".*(time|date).*|(unix|utc)?(epoch|ts|millis)(utc|m?s)?")
 _PARTS = {  # each part's usual names, and its greatest value
@@ -45,7 +49,7 @@ class Times(NamedTuple):
     """A table's columns of times, and what they say together."""
 
     columns: Collection[str]
-    values: Array | None = None
+    values: Array
     """Each row's time, or NaN where it cannot be read."""
     are_seconds: bool = False
     """False for a count in an unknown unit, such as a device's uptime."""
@@ -57,7 +61,7 @@ class Times(NamedTuple):
 
 def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collection[str]) -> Times:
     """The times in the columns that are not `taken`. `order` is that of --dates."""
-    dates, clocks, counts, unread = {}, {}, {}, []
+    dates, clocks, counts, unread = {}, {}, {}, {}
     for name, cells in grid.cells.items():
         if name in taken:
             continue
@@ -65,14 +69,14 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
             days, seconds = _written(grid, name, order)
             if np.isfinite(days).mean() > 0.5:
                 dates[name] = days + np.nan_to_num(seconds)
-            elif np.isfinite(seconds).mean() > 0.5 and cells.looks_like(_DATE).mean() < 0.5:
+            elif cells.looks_like(_CLOCK_ALONE).mean() > 0.5:
                 clocks[name] = seconds
             elif not numbers.is_numeric(name):
-                unread.append(name)
+                unread[name] = seconds
         if numbers.is_numeric(name) and name not in dates:
             values = numbers.roughly(name)
             unit, is_named = _unix_unit(values), _COUNTS_TIME.fullmatch(column_key(name))
-            if unit and (is_named or (len(cells.texts) > _MAX_METERS and _runs_on(values))):
+            if unit and (is_named or _may_be_unix_times(cells, values)):
                 dates[name] = values / unit
             elif is_named and _runs_on(values):
                 counts[name] = values
@@ -80,6 +84,13 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
     is_by_day = bool(best) and not np.nansum(dates[best] % _DAY)
     parts = _parts(grid, numbers, has_date=is_by_day)
     columns = {*dates, *clocks, *counts, *unread, *parts.values()}
+    if is_by_day and not clocks:
+        clocks = {name: _from_digits(each) for name, each in counts.items() if each.max() < 240000}
+    if unread and not (dates or parts):
+        name = next(iter(unread))
+        note = "%s: the date in %r cannot be read, so a gap of days is not seen. Use ISO dates."
+        log.warning(note, grid.path.name, grid.cells[name].at(0))
+        clocks = clocks or {name: unread[name]}
     clock = next(iter(clocks.values()), None)
     if (parts and not best) or (is_by_day and (parts or clocks)):
         values = _from_parts({part: numbers.roughly(name) for part, name in parts.items()})
@@ -95,10 +106,7 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
         steps = np.diff(clock, prepend=clock[0])
         midnights = np.where((np.abs(steps) > 0.8 * _DAY) & _runs_one_way(clock), steps, 0)
         return Times(columns, clock - _DAY * np.cumsum(np.sign(midnights)), True)
-    if unread:
-        note = "%s: a time such as %r cannot be read, so the rows keep their order, with no gaps."
-        log.warning(note, grid.path.name, grid.cells[unread[0]].at(0))
-    return Times(columns, next(iter(counts.values()), None))
+    return Times(columns, next(iter(counts.values()), np.full(len(grid.lines), np.nan)))
 
 
 def is_written_time(cells: Cells) -> bool:
@@ -147,11 +155,13 @@ def _without_clock(cells: Cells) -> tuple[Cells, Array]:
 
 def _day(text: str, order: str) -> float:
     """The Unix time at which a text's day begins, or NaN. Without an offset, it is in UTC."""
+    text = _ASIDES.sub("", text)
     content = text.encode()
     if clock := _CLOCK.search(content):
         day, zone = text_of(content[: clock.start("h")]), text_of(content[clock.end() :])
-        zone = re.sub(r"(?i)[ap]\.?m\.?|(GMT|UTC)(?=[-+])|\b[A-Z]{1,3}T\b|[(\[].*", "", zone)
-        text = f"{re.sub(r'[T_ :,-]+$', '', day)} 00:00{zone}" if re.search(r"\d", day) else ""
+        if not day and re.search(_DATE, zone):
+            day, zone = zone.strip(" ,"), ""
+        text = f"{day.rstrip('T_ :,-')} 00:00{zone}" if day else ""
     if date := _NUMBERED_DATE.search(text):
         year, month, day = date.group(*_ORDERS[order])
         year = year if len(year) > 2 else f"{19 if int(year) > 68 else 20}{year:0>2}"
@@ -196,6 +206,12 @@ def _unix_unit(values: Array) -> float | None:
     return next((unit for unit in (1, 1e3, 1e6, 1e9) if 9.4e8 < usual / unit < 4.2e9), None)
 
 
+def _may_be_unix_times(cells: Cells, values: Array) -> bool:
+    """The clocks of several devices in one table may differ a little, so far rows decide too."""
+    is_drifting = len(values) >= 100 and _runs_one_way(values[::10])
+    return len(cells.texts) > _MAX_METERS and (is_drifting or _runs_on(values))
+
+
 def _runs_one_way(values: Array) -> bool:
     steps = np.diff(values)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
@@ -230,12 +246,17 @@ def _parts(grid: Grid, numbers: Numbers, *, has_date: bool) -> dict[str, str]:
     return {p: found[p] for p in ("hour", "minute", "second") if p in found and has_date}
 
 
+def _from_digits(clock: Array) -> Array:
+    """Seconds from a time of day that is written as 14, 1430 or 143000."""
+    most = np.nanmax(clock)
+    clock = clock * (10_000 if most <= 24 else 100 if most <= 2400 else 1)
+    return np.asarray(3600 * (clock // 10_000) + 60 * (clock // 100 % 100) + clock % 100)
+
+
 def _from_parts(parts: dict[str, Array]) -> Array:
     """Seconds from the parts of a time. Without a day, they are counted from midnight."""
-    hours = parts.get("hour", np.zeros(1))
-    if np.nanmedian(hours) > 24:  # such as 1430
-        hours = hours // 100 + hours % 100 / 60
-    seconds: Array = 3600 * hours + 60 * parts.get("minute", 0) + parts.get("second", 0)
+    seconds = _from_digits(parts.get("hour", np.zeros(1)))
+    seconds = seconds + 60 * parts.get("minute", 0) + parts.get("second", 0)
     if not parts.keys() & {"year", "month"}:
         return seconds
     months = 12 * (parts.get("year", 2000) - 1970) + parts.get("month", 1) - 1

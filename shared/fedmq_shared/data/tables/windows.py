@@ -74,7 +74,7 @@ def windows(
     sizes = np.array([len(each.rows) for each in stretches], int)
     rows = np.concatenate([np.zeros(0, int), *(each.rows for each in stretches)])
     numbers = np.repeat(np.arange(len(sizes)), sizes)
-    if not (settings.window or records.horizon):
+    if not settings.has_windows:
         ends = np.flatnonzero(has_label.take(rows))
         return replace(records.subset(rows.take(ends)), blocks=numbers.take(ends)), ends, ends
     places = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[numbers]

@@ -30,6 +30,9 @@ SPELLINGS = {
     "a month's name": ("when", "{t:%d-%b-%Y %H:%M:%S} CET"),
     "ctime": ("when", "{t:%a %b %d %H:%M:%S %Y}"),
     "mail": ("when", '"{t:%a, %d %b %Y %H:%M:%S} GMT"'),
+    "the time first": ("when", "{t:%H:%M:%S %d/%m/%Y}"),
+    "in brackets": ("when", "[{t:%Y-%m-%d %H:%M:%S} +0000 UTC]"),
+    "no leading zeros": ("when", "{t:%Y/%m/%d (%A)} {t.hour}:{t.minute}:{t.second}"),
     "chinese": ("when", "{t:%Y年%m月%d日 %H:%M}"),
     "unix": ("a", "{unix}"),
     "milliseconds": ("a", "{unix}000"),
@@ -151,7 +154,7 @@ def test_a_log_that_is_a_little_slower_than_its_clock_ticks_has_no_gaps(read):
 def test_a_horizon_is_the_same_time_at_every_rate(tmp_path, caplog):
     for name, every in {"a": 10, "b": 10, "c": 2, "d": 20, "e": 70}.items():
         (tmp_path / f"{name}.csv").write_text("\n".join(log(range(0, 50 * every, every))))
-    settings = resolve({"label": "y"} | FORECAST)
+    settings = resolve({"label": "y", "features": "y"} | FORECAST)
     records = read_records(tmp_path, settings)
     assert {steps[-1] for steps in steps_in(records)} == {20}
     assert set(records.groups.codes) == {0, 1, 2, 3} and "4200 s apart" in caplog.text
@@ -187,3 +190,19 @@ def test_a_column_of_words_does_not_divide_one_series(read):
     header, *rows = log(range(COUNT))
     table = [f"{header},wind", *map(",".join, zip(rows, winds, strict=True))]
     assert len(read(table, **FORECAST)) == COUNT - 5
+
+
+def test_rooms_that_report_at_their_own_moments_are_told_apart(read):
+    delays = iter(np.random.default_rng(0).integers(20, size=200))
+    rows = (f"{1_700_000_000 + 60 * n + next(delays)},{k},{n}.5" for n in range(100) for k in "ab")
+    records = read(["t,where,y", *rows], **FORECAST)
+    assert len(records) == 2 * 95 and steps_in(records) == {(1, 1, 1, 2)}
+
+
+def test_meters_that_nothing_tells_apart_are_refused(read):
+    with pytest.raises(InputError, match=r"same times.*--group"):
+        read(log(np.repeat(range(100), 2), np.arange(200) % 2 * 500 + np.arange(200)), **FORECAST)
+
+
+def test_a_reading_that_came_twice_is_one_step(read):
+    assert len(read(log(sorted([*range(COUNT), 7, 90, 91])), **FORECAST)) == COUNT - 5
