@@ -17,6 +17,7 @@ from fedmq_shared.schema import (
     category_of,
     class_key,
     in_order,
+    places_in,
 )
 from fedmq_shared.tensors.packing import Array
 
@@ -251,6 +252,11 @@ def made_up_examples(schema: Schema, count: int = 64) -> ArrayDataset:
     if schema.task == "anomaly":
         return Unlabelled(values, np.zeros(()), np.ones(()))
     classes = len(schema.classes)
+    if schema.change and not classes:  # a forecast's model expects steps of the usual size
+        unit = schema.change / (schema.label_spread or 1.0)
+        past = values[:, places_in([schema.label], schema.columns)[0] or 0].reshape(count, -1)
+        past[:] = past[:, :1] + unit * past.cumsum(1)
+        return ArrayDataset(values, past[:, -1] + unit * rng.normal(size=count))
     return ArrayDataset(values, np.arange(count) % classes if classes else rng.normal(size=count))
 
 

@@ -9,7 +9,9 @@ from fedmq.local.federation import Federation
 from fedmq.models.export import export
 from fedmq.models.predict import predictions
 from fedmq.models.saved import load_deployed
+from fedmq_aggregator.graphs.exporter import export_graphs
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.data.records import made_up_examples
 
 TOTALS = (5000 + np.cumsum(0.6 + 0.3 * np.sin(np.arange(600) / 4))).round(3)
 RUN = {"label": "total", "window": 6, "horizon": 1, "clients": 2, "policy": "always"}
@@ -63,3 +65,12 @@ def test_weights_bring_the_scaling_of_their_run(run, tmp_path):
         schema = Federation.named(resolve(RUN | other | {"weights": weights})).spec.schema
         for key in ("mean", "spread", "label_mean", "label_spread", "change"):
             assert getattr(schema, key) == getattr(deployed.schema, key)
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn", "compact"])
+@pytest.mark.parametrize("has_data", [True, False])
+def test_the_small_client_can_train_a_forecast(tmp_path, model, has_data):
+    given = {"dataset": str(meter(tmp_path / "a.csv", TOTALS)), "model": model}
+    spec = Federation.named(settings := resolve(RUN | given)).spec
+    sample = spec.validation if has_data else made_up_examples(spec.schema)
+    assert export_graphs(spec.task, sample, settings.config, fedfa=True)
