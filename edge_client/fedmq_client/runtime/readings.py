@@ -15,7 +15,7 @@ from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Packet
 from fedmq_broker.transport.rate_limit import TokenBucket
 from fedmq_shared.config.specs import BROKER_SCHEME
-from fedmq_shared.data.tables.messages import BARE_VALUE, PAYLOAD, RECEIVED, with_nulls
+from fedmq_shared.data.tables.messages import BARE_VALUE, PAYLOAD, RECEIVED, strict_json
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.storage import replacing
 
@@ -128,7 +128,7 @@ def _object_in(payload: bytes) -> dict[str, object] | None:
     if payload.count(b"{") + payload.count(b"[") > _MAX_CONTAINERS:
         return None
     try:
-        value = json.loads(with_nulls(payload.decode()))
+        value = json.loads(strict_json(payload.decode()))
     except ValueError:
         return None
     return value if isinstance(value, dict) else None

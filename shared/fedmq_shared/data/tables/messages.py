@@ -14,13 +14,13 @@ from fedmq_shared.errors import InputError
 TOPIC, RECEIVED, PAYLOAD = "topic", "received time", "payload"
 BARE_VALUE = r"(?!(?i:on|off)line)[-+]?[\w.]{1,40}"
 _MESSAGE = re.compile(
-    r"([0-9][-0-9:.+TZ ]*[ \t](?:-> )?)?"
+    r"([0-9][-0-9:.+TZ ]{0,40}[ \t](?:-> )?)?"
     rf"(?:([^\s{{}}\[\]\",;#][^{{}}\[\]\",;]{{0,500}})[ \t])?(\{{\s*\".*|(?<=[ \t]){BARE_VALUE})\s*"
 )
 _PAIR = re.compile(
     r"([^\W\d][\w ]{0,40}?) ?[:=] ?([-+]?[\w.]+)(?: ?(?:%|°\w|\w{1,3}\b(?! ?[:=])))?"
 )
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]+|(?:#|//).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]+|(?:#|//|```).*)*")
 _NOT_A_NUMBER = re.compile(r"(?i)(?<=[:,\[]) *[-+]?(nan|inf|infinity)(?=\s*[,}\]])")
 _ESPHOME = re.compile(r"(.*)/(?:\w*sensor|switch|number|select)/([^/]+)/state")
 _MAX_EMPTY_CELLS, _MAX_EMPTY_PER_FILLED = 10**6, 50
@@ -28,9 +28,9 @@ _MAX_EMPTY_CELLS, _MAX_EMPTY_PER_FILLED = 10**6, 50
 Record = tuple[int, dict[str, Any]]
 
 
-def with_nulls(text: str) -> str:
-    """JSON in which the `nan` that C prints is null."""
-    return _NOT_A_NUMBER.sub("null", text)
+def strict_json(text: str) -> str:
+    """Strict JSON, from that with the `nan` that C prints, or a comma after the last value."""
+    return _NOT_A_NUMBER.sub("null", re.sub(r",(?=\s*[}\]])", "", text))
 
 
 def device_and_name(topic: str) -> tuple[str, str]:
@@ -47,7 +47,7 @@ def records_in(path: Path, text: str, head: list[str], *, growing: bool) -> Iter
         return _joined(path, _from_lines(path, text))
     if not text.startswith("{", _next_object(text, 0)):
         return None
-    objects = _objects(path, _unwrapped(with_nulls(text)), growing=growing)
+    objects = _objects(path, _unwrapped(strict_json(text)), growing=growing)
     return _joined(path, objects) if f'"{PAYLOAD}"' in text else objects
 
 
@@ -58,7 +58,7 @@ def _message(line: str) -> dict[str, Any] | None:
         origin = {key: value for key, value in ((TOPIC, topic), (RECEIVED, time)) if value}
         if payload.startswith("{"):
             with suppress(ValueError, RecursionError):
-                return origin | dict(json.loads(with_nulls(payload)))
+                return origin | dict(json.loads(strict_json(payload)))
         elif re.fullmatch(r"[^\W\d][^\s:]*/\S+", topic):
             return origin | {PAYLOAD: payload}
     time, _, rest = line.rpartition(" -> ")

@@ -69,6 +69,9 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
             days, seconds = _written(grid, name, order)
             if np.isfinite(days).mean() > 0.5:
                 dates[name] = days + np.nan_to_num(seconds)
+                if (wrong := np.isnan(days) & cells.filled()).any():
+                    fault = grid.fault(name, wrong, "is no time, unlike the column's other cells.")
+                    log.warning("%s Such rows take the time of the row above.", fault)
             elif cells.looks_like(_CLOCK_ALONE).mean() > 0.5:
                 clocks[name] = seconds
             elif not numbers.is_numeric(name):

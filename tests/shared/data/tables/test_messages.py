@@ -38,6 +38,7 @@ FORMS = {
     "status messages": lines("plug {json}", 'plug/state {"y":"online"}', 'plug/set {"mode":"ON"}'),
     "another kind of message": lines("tele/SENSOR {json}", 'tele/STATE {"heap": 25, "x": 1}'),
     "a status in json lines": lines("{json}", '{"time": "2026-01-01T10:09", "event": "boot"}'),
+    "a comma too many": ["```json", *lines('{{"x": {x}, "y": {y},}}'), "```"],
     "a torn object": lines("{json}", '{"time": "2026-01-01T10:09", "x": 2'),
     "bare values": lines("hall/sensor/x/state {x}\nhall/sensor/y/state {y}", "hall/status online"),
     "a repeated name": ["unit,x,unit,y", *lines("C,{x},%,{y}")],

@@ -206,3 +206,10 @@ def test_meters_that_nothing_tells_apart_are_refused(read):
 
 def test_a_reading_that_came_twice_is_one_step(read):
     assert len(read(log(sorted([*range(COUNT), 7, 90, 91])), **FORECAST)) == COUNT - 5
+
+
+def test_a_time_that_cannot_be_read_is_named_and_costs_its_row(read, caplog):
+    table = log(range(COUNT))
+    table[100] = "2025-13-45T99:00,7.5"
+    records = read(table, **FORECAST)
+    assert len(records) == COUNT - 1 - 2 * 5 and "line 101, column 'when'" in caplog.text
