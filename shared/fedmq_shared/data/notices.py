@@ -18,12 +18,10 @@ def _passes(notice: logging.LogRecord) -> bool:
     return notices is None
 
 
-log.addFilter(_passes)
-
-
 @contextmanager
 def held(notices: Notices) -> Iterator[None]:
     """Puts what this thread logs inside the block into `notices`, and not into the log."""
+    log.addFilter(_passes)  # it is added only once
     token = _held.set(notices)
     try:
         yield
