@@ -258,8 +258,8 @@ def _from_digits(clock: Array) -> Array:
 
 def _from_parts(parts: dict[str, Array]) -> Array:
     """Seconds from the parts of a time. Without a day, they are counted from midnight."""
-    seconds = _from_digits(parts.get("hour", np.zeros(1)))
-    seconds = seconds + 60 * parts.get("minute", 0) + parts.get("second", 0)
+    seconds: Array = _from_digits(parts.get("hour", np.zeros(1)))
+    seconds += 60 * parts.get("minute", 0) + parts.get("second", 0)
     if not parts.keys() & {"year", "month"}:
         return seconds
     months = 12 * (parts.get("year", 2000) - 1970) + parts.get("month", 1) - 1
