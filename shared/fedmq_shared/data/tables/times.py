@@ -61,7 +61,7 @@ class Times(NamedTuple):
 
 def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collection[str]) -> Times:
     """The times in the columns that are not `taken`. `order` is that of --dates."""
-    dates, clocks, counts, unread = {}, {}, {}, {}
+    dates, clocks, counts, unread, unnamed = {}, {}, {}, {}, {}
     for name, cells in grid.cells.items():
         if name in taken:
             continue
@@ -79,10 +79,13 @@ def read_times(grid: Grid, numbers: Numbers, order: str | None, taken: Collectio
         if numbers.is_numeric(name) and name not in dates:
             values = numbers.roughly(name)
             unit, is_named = _unix_unit(values), _COUNTS_TIME.fullmatch(column_key(name))
-            if unit and (is_named or _may_be_unix_times(cells, values)):
+            if unit and is_named:
                 dates[name] = values / unit
+            elif unit and _may_be_unix_times(cells, values):
+                unnamed[name] = values / unit
             elif is_named and _runs_on(values):
                 counts[name] = values
+    dates |= {name: each for name, each in unnamed.items() if _agrees(each, dates, clocks)}
     best = max(dates, key=lambda name: len(grid.cells[name].texts), default="")
     is_by_day = bool(best) and not np.nansum(dates[best] % _DAY)
     parts = _parts(grid, numbers, has_date=is_by_day)
@@ -131,7 +134,10 @@ def _written(grid: Grid, name: str, order: str | None) -> tuple[Array, Array]:
     readings = {each: np.array([_day(text, each) for text in days.distinct]) for each in orders}
     if len(orders) > 1:
         assert numbered
-        order = _likeliest(grid, name, readings, is_dotted=numbered[2] == ".")
+        # Days that follow no order and have no time of day, such as birthdays, are not a log's.
+        by_row = (each[days.codes[cells.codes]] for each in readings.values())
+        is_log = np.isfinite(seconds).any() or any(map(_runs_one_way, by_row))
+        order = _likeliest(grid, name, readings, is_dotted=numbered[2] == ".", is_log=is_log)
     return readings[order or orders[0]][days.codes[cells.codes]], seconds[cells.codes]
 
 
@@ -183,7 +189,9 @@ def _spelled(text: str) -> datetime:
     return parser.parse(text, default=datetime(2000, 1, 1), tzinfos=lambda _, offset: offset or 0)
 
 
-def _likeliest(grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: bool) -> str:
+def _likeliest(
+    grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: bool, is_log: bool
+) -> str:
     """The order of day, month and year in which most dates exist, and follow most closely."""
     most = max(np.isfinite(days).sum() for days in readings.values())
     leaps = {
@@ -197,7 +205,7 @@ def _likeliest(grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: 
     problem = f"may be {best} or {others[0]}."
     fault = grid.fault(name, grid.cells[name].filled(), problem)
     are_sorted_alike = np.array_equal(readings[best].argsort(), readings[others[0]].argsort())
-    if 2 * leaps[best] > leaps[others[0]] and not are_sorted_alike:
+    if is_log and 2 * leaps[best] > leaps[others[0]] and not are_sorted_alike:
         raise grid.fault(name, grid.cells[name].filled(), f"{problem} Say which with --dates.")
     log.warning("%s It is read as %s, which leaves fewer gaps. --dates settles it.", fault, best)
     return best
@@ -213,6 +221,14 @@ def _may_be_unix_times(cells: Cells, values: Array) -> bool:
     """The clocks of several devices in one table may differ a little, so far rows decide too."""
     is_drifting = len(values) >= 100 and _runs_one_way(values[::10])
     return len(cells.texts) > _MAX_METERS and (is_drifting or _runs_on(values))
+
+
+def _agrees(unix: Array, dates: dict[str, Array], clocks: dict[str, Array]) -> bool:
+    """Whether numbers tell the time that other columns do, if any does. A counter does not."""
+    if running := list(filter(_runs_on, dates.values())):
+        return any((np.abs(unix - each) < 2 * _DAY).mean() > 0.5 for each in running)
+    drifts = (np.diff(unix - each) % _DAY for each in clocks.values())
+    return not clocks or any((np.minimum(d, _DAY - d) <= 60).mean() > 0.5 for d in drifts)
 
 
 def _runs_one_way(values: Array) -> bool:
