@@ -16,7 +16,10 @@ EMPTY, IDENTIFIER, LIST, TEXT = "empty", "an identifier", "a list", "text"
 _TIMESTAMP, _ROW_NUMBER = "a timestamp", "a row number"
 _COUNTER_NAME = re.compile(r"#|index|idx|row(name|number)?s?|seq|nr|unnamed:\d+")
 _IDENTIFIER_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
-_SERIES_NAME = re.compile(r"(device|sensor|meter|room|node|mote|station|site|topic)(name|no|id)?")
+_SERIES_NAME = re.compile(
+    r"(device|sensor|meter|room|node|mote|station|site|topic|location|place|zone|unit|engine"
+    r"|machine)(name|no|nr|number|id)?"
+)
 
 
 def kind_of(grid: Grid, name: str, numbers: Numbers, times: Times, settings: Data) -> str | None:

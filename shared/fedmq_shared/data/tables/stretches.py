@@ -15,7 +15,10 @@ from fedmq_shared.tensors.packing import Array
 log = logging.getLogger("fedmq")
 
 _STEADY_SHARE, _SHUFFLED_SHARE, _MANY_TIES = 0.75, 0.2, 0.2
-_GAP, _UNSTEADY_GAP = 1.5, 10
+_GAP, _JITTERY_GAP, _UNSTEADY_GAP = 1.5, 1.9, 10
+# For a clock that shows seconds, minutes or days, the steps that it takes in a log with no gap:
+# two if the log is a little slower than it ticks, and three over a weekend.
+_SKIPS = {1.0: 2, 60.0: 2, 86400.0: 3}
 _MIN_SERIES_ROWS, _MAX_CANDIDATES, _MIN_LEVELS = 5, 8, 10
 
 
@@ -59,12 +62,15 @@ def in_time(rows: Array, times: Array, *, with_gaps: bool = True) -> Series:
         return Series(rows[order], np.flatnonzero((steps < 0) | (steps > longest)) + 1)
     if usual > 1:  # a reading that came twice counts once
         order, steps = order[np.insert(steps != 0, 0, True)], steps[steps != 0]
-    breaks = np.flatnonzero((steps < 0) | (steps > _GAP * usual))
-    if usual == 1 and _recur(doubled := np.flatnonzero(steps == 2 * usual)):
-        breaks = np.setdiff1d(breaks, doubled)  # a log that is a little slower than its clock ticks
+    jitter = 4 * np.median(np.abs(steps - usual))
+    longest = np.clip(usual + jitter, _GAP * usual, _JITTERY_GAP * usual)
+    breaks, step = np.flatnonzero((steps < 0) | (steps > longest)), usual
+    if usual in _SKIPS and _recur(skips := np.flatnonzero(steps == _SKIPS[usual] * usual)):
+        breaks = np.setdiff1d(breaks, skips)
+        step = usual if usual == 1 else 0  # a horizon then counts rows
     around = np.median(steps.take(breaks[:, None] + np.arange(-4, 5), mode="wrap"), 1)
     is_slower = (steps[breaks] > 0) & (steps[breaks] <= _GAP * around)  # the rate was changed
-    return Series(rows[order], breaks[~is_slower] + 1, usual)
+    return Series(rows[order], breaks[~is_slower] + 1, step or None)
 
 
 def _recur(places: Array) -> bool:
@@ -114,8 +120,8 @@ def told_apart(
             is_telling = are_few and _ties(codes, times) < 0.1 * ties
         elif len(names) > 1 or (names[0] in measured and names[0] not in naming):
             continue
-        elif names[0] in naming and names[0] not in measured:
-            is_telling = True
+        elif names[0] in naming and (names[0] not in measured or _are_blocks(codes)):
+            is_telling = _is_steady(codes, times) or not _is_steady(known, times)
         else:
             is_telling = _take_turns(known, codes, times, measured.values())
         if is_telling:
@@ -134,18 +140,30 @@ def told_apart(
     return known
 
 
+def _are_blocks(codes: Array) -> bool:
+    """Whether the rows of each code lie together."""
+    return bool(np.count_nonzero(np.diff(codes)) < len(np.unique(codes)))
+
+
+def _is_steady(codes: Array, times: Array) -> bool:
+    """Whether the rows of each code come at steady times. Too few rows say nothing."""
+    parts = [rows for rows in by_code(codes) if len(rows) >= _MIN_SERIES_ROWS]
+    return all(in_time(rows, times).step for rows in parts[:_MAX_CANDIDATES])
+
+
 def _take_turns(known: Array, codes: Array, times: Array, measured: Iterable[Array]) -> bool:
     """Whether the codes alternate, and the rows of each are steadier or smoother than all are."""
     together, apart = (np.lexsort([times, each]) for each in (known, codes))
     if (np.diff(codes[together]) != 0).mean() < 0.2:
         return False
-    all_steady, each_steady = (bool(in_time(by_code(c)[0], times).step) for c in (known, codes))
+    all_steady, each_steady = _is_steady(known, times), _is_steady(codes, times)
     if all_steady and not each_steady:
         return False
     if each_steady and not all_steady and _ties(known, times) < _MANY_TIES:
         return True
     graded = (values for values in measured if len(np.unique(values)) > _MIN_LEVELS)
-    return any(_jumps(values[apart]) < 0.5 * _jumps(values[together]) for values in graded)
+    share = 0.75 if each_steady else 0.5  # steady turns need less other evidence
+    return any(_jumps(values[apart]) < share * _jumps(values[together]) for values in graded)
 
 
 def _ties(codes: Array, times: Array) -> float:
