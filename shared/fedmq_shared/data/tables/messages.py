@@ -17,13 +17,15 @@ _MESSAGE = re.compile(
     r"([0-9][-0-9:.+TZ ]{0,40}[ \t](?:-> )?)?"
     rf"(?:([^\s{{}}\[\]\",;#][^{{}}\[\]\",;]{{0,500}})[ \t])?(\{{\s*\".*|(?<=[ \t]){BARE_VALUE})\s*"
 )
-_PAIR = re.compile(
-    r"([^\W\d][\w ]{0,40}?) ?[:=] ?([-+]?[\w.]+)(?: ?(?:%|°\w|\w{1,3}\b(?! ?[:=])))?"
+_PAIR = re.compile(  # then perhaps a unit, and the same reading in another
+    r"([^\W\d][\w ]{0,40}?) ?[:=] ?([-+]?[\w.]+)"
+    r"(?: ?(?:%|[°*]\w|\w{1,3}(?:/\w{1,3}(?:\^\d)?)?\b(?! ?[:=])))?(?:[ ,/]+-?[\d.]+ ?[°*]\w)?"
 )
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]]+|(?:#|//|```).*)*")
 _NOT_A_NUMBER = re.compile(r"(?i)(?<=[:,\[]) *[-+]?(nan|inf|infinity)(?=\s*[,}\]])")
 _ESPHOME = re.compile(r"(.*)/(?:\w*sensor|switch|number|select)/([^/]+)/state")
 _MAX_EMPTY_CELLS, _MAX_EMPTY_PER_FILLED = 10**6, 50
+_FIRST_WAIT = 30  # in rows, until a topic has shown how often it sends
 
 Record = tuple[int, dict[str, Any]]
 
@@ -47,7 +49,7 @@ def records_in(path: Path, text: str, head: list[str], *, growing: bool) -> Iter
         return _joined(path, _from_lines(path, text))
     if not text.startswith("{", _next_object(text, 0)):
         return None
-    objects = _objects(path, _unwrapped(strict_json(text)), growing=growing)
+    objects = _objects(path, _unwrapped(path, strict_json(text)), growing=growing)
     return _joined(path, objects) if f'"{PAYLOAD}"' in text else objects
 
 
@@ -67,14 +69,24 @@ def _message(line: str) -> dict[str, Any] | None:
     return None
 
 
-def _from_lines(path: Path, text: str) -> Iterator[Record]:
+def _from_lines(path: Path, text: str) -> list[Record]:
+    """The readings. A serial monitor's may take several lines, and ends when a name comes again."""
     others = []
+    records: list[Record] = []
+    pairs: dict[str, Any] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        if record := _message(line.strip()):
-            yield number, record
-        elif line.strip():
-            others.append(number)
+        if not (record := _message(line.strip())):
+            if line.strip():
+                others.append(number)
+        elif TOPIC in record or "{" in line:
+            records.append((number, record))
+        elif pairs and (record.keys() - {RECEIVED}).isdisjoint(pairs):
+            pairs.update(record | pairs)
+        else:
+            pairs = record
+            records.append((number, pairs))
     left_out(path, others, "lines that hold no reading")
+    return records
 
 
 def _joined(path: Path, records: Iterable[Record]) -> list[Record]:
@@ -88,19 +100,45 @@ def _joined(path: Path, records: Iterable[Record]) -> list[Record]:
         return whole
     left_out(path, [line for line, _ in whole], "JSON objects among bare values")
     rows: list[Record] = []
-    latest: dict[str, dict[str, Any]] = defaultdict(dict)
-    fresh: dict[str, set[str]] = defaultdict(set)
-    before: dict[str, set[str]] = {}
+    devices: dict[str, _Device] = defaultdict(_Device)
     for line, record in bare:
-        device, name = device_and_name(str(record[TOPIC]))
-        if not fresh[device] or name in fresh[device]:
-            before[device], fresh[device] = fresh[device], set()
-            latest[device] = latest[device] | {TOPIC: device, RECEIVED: record.get(RECEIVED, "")}
-            rows.append((line, latest[device]))
-        fresh[device].add(name)
-        latest[device][name] = record[PAYLOAD]
-    unfinished = [latest[device] for device in fresh if before[device] - fresh[device]]
+        topic, name = device_and_name(str(record[TOPIC]))
+        device = devices[topic]
+        if not device.fresh or name in device.fresh:
+            device.begin_row({TOPIC: topic, RECEIVED: record.get(RECEIVED, "")})
+            rows.append((line, device.row))
+        device.put(name, record[PAYLOAD])
+    unfinished = [each.row for each in devices.values() if each.before - each.fresh]
     return [(line, row) for line, row in rows if not any(row is each for each in unfinished)]
+
+
+class _Device:
+    """The latest row of a device that sends each value on a topic of its own."""
+
+    def __init__(self) -> None:
+        self.row: dict[str, Any] = {}
+        self.fresh, self.before = set[str](), set[str]()  # the names sent in this row, and the last
+        self._count = 0
+        self._sent_in: dict[str, int] = {}
+        self._longest_wait: dict[str, int] = {}
+
+    def begin_row(self, origin: dict[str, Any]) -> None:
+        self._count += 1
+        self.before, self.fresh = self.fresh, set()
+        self.row = {name: self.row[name] for name in filter(self._holds, self.row)} | origin
+
+    def put(self, name: str, value: object) -> None:
+        if name in self._sent_in:
+            wait = self._count - self._sent_in[name]
+            self._longest_wait[name] = max(wait, self._longest_wait.get(name, 0))
+        self.row[name], self._sent_in[name] = value, self._count
+        self.fresh.add(name)
+
+    def _holds(self, name: str) -> bool:
+        """A word such as ON holds until it changes, and a number until the next is overdue."""
+        if name not in self._sent_in or not re.search(r"\d", str(self.row[name])):
+            return True
+        return self._count - self._sent_in[name] <= 2 * self._longest_wait.get(name, _FIRST_WAIT)
 
 
 def _next_object(text: str, start: int) -> int:
@@ -108,9 +146,9 @@ def _next_object(text: str, start: int) -> int:
     return between.end() if between else start
 
 
-def _unwrapped(text: str) -> str:
+def _unwrapped(path: Path, text: str) -> str:
     """If the text is one object, its longest array of objects, or the rows of its arrays."""
-    decoder, longest, end = json.JSONDecoder(), (0, 0, 0), 0
+    decoder, found, end = json.JSONDecoder(), [], 0
     try:
         wrapper = decoder.decode(text)
     except (ValueError, RecursionError):
@@ -120,9 +158,13 @@ def _unwrapped(text: str) -> str:
     ):
         if array.start() >= end:
             rows, end = decoder.raw_decode(text, array.start(1))
-            longest = max(longest, (len(rows), array.start(1), end))
-    if longest[0]:
-        return "\n" * text.count("\n", 0, longest[1]) + text[longest[1] : longest[2]]
+            found.append((len(rows), array.start(1), end, set(rows[0])))
+    if found:
+        *others, (_, start, end, keys) = sorted(found)
+        if alike := sum(count for count, _, _, each in others if each == keys):
+            note = "%s: only the longest array is read, and not %d like rows in others. %s"
+            log.warning(note, path.name, alike, "Put each array in a file, and name their folder.")
+        return "\n" * text.count("\n", 0, start) + text[start:end]
     for part in [wrapper, *wrapper.values()] if isinstance(wrapper, dict) else ():
         arrays = {k: v for k, v in part.items() if type(v) is list} if type(part) is dict else {}
         if len(arrays) > 1 and len(set(map(len, arrays.values()))) == 1:
