@@ -69,7 +69,7 @@ def _beyond(values: Array, levels: Array, start: int) -> tuple[list[float], list
     spans = np.abs(levels[:-1] - levels[0])
     gaps = np.abs(np.diff(levels)) / np.where(spans > 0, spans, max(abs(levels[start]), 1))
     suspects: list[float] = []
-    for at in start + np.flatnonzero(gaps[start:] > _SUSPECT):
+    for at in (start + np.flatnonzero(gaps[start:] > _SUSPECT)).tolist():
         value, gap, rest = levels[at + 1], gaps[at], levels[at + 1 :]
         if not value:
             continue

@@ -146,8 +146,10 @@ def _are_blocks(codes: Array) -> bool:
 
 
 def _is_steady(codes: Array, times: Array) -> bool:
-    """Whether the rows of each code come at steady times. Too few rows say nothing."""
+    """Whether the rows of each code come at steady times. A few stray rows are no series."""
     parts = [rows for rows in by_code(codes) if len(rows) >= _MIN_SERIES_ROWS]
+    if len(parts) < 2 and codes.min() < codes.max():
+        return False
     return all(in_time(rows, times).step for rows in parts[:_MAX_CANDIDATES])
 
 

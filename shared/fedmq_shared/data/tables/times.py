@@ -136,7 +136,7 @@ def _written(grid: Grid, name: str, order: str | None) -> tuple[Array, Array]:
         assert numbered
         # Days that follow no order and have no time of day, such as birthdays, are not a log's.
         by_row = (each[days.codes[cells.codes]] for each in readings.values())
-        is_log = np.isfinite(seconds).any() or any(map(_runs_one_way, by_row))
+        is_log = bool(np.isfinite(seconds).any()) or any(map(_runs_one_way, by_row))
         order = _likeliest(grid, name, readings, is_dotted=numbered[2] == ".", is_log=is_log)
     return readings[order or orders[0]][days.codes[cells.codes]], seconds[cells.codes]
 
