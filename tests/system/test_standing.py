@@ -208,7 +208,9 @@ def test_a_site_negotiates_for_its_devices_and_passes_their_pay_on(broker, tmp_p
         result, local_result = root.result(120), site.result(60)
         assert [each.result(60) for each in clients] == [None, None]
     (annex,) = result.summary["clients"]
-    assert annex["examples"] == 340 and result.accuracy > 0.9
+    trained_on = sum(each["examples"] for each in local_result.summary["clients"])
+    assert annex["examples"] == trained_on and result.accuracy > 0.9
+    assert trained_on == pytest.approx(340, abs=15)  # each of 400 rows is held out by its own hash
     assert sum(each["paid"] for each in local_result.summary["clients"]) == pytest.approx(
         annex["paid"], abs=1e-4
     )
