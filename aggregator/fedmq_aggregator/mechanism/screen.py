@@ -62,7 +62,8 @@ class Thresholds(NamedTuple):
 class Screen:
     """Rejects updates by their scores and their senders' standing. With no scorer, all pass."""
 
-    def __init__(self, scorer: Scorer | None) -> None:
+    def __init__(self, scorer: Scorer | None, *, is_private: bool) -> None:
+        self._is_private = is_private  # the run, whose updates are then mostly noise by design
         self._scorer = scorer
         self._standings: dict[str, Standing] = {}
 
@@ -77,8 +78,7 @@ class Screen:
             self._standings.setdefault(update.client, Standing())
         if filled := [update for update in updates if update.norm]:
             for update, scores in zip(filled, self._scorer.scores(filled), strict=True):
-                # A private update is mostly noise by design.
-                scores = scores._replace(signal=None) if update.is_private else scores
+                scores = scores._replace(signal=None) if self._is_private else scores
                 self._standings[update.client].add(scores)
         standings = [self.standing(client) for client in clients]
         limits = thresholds(standings, updates[0].compressed.size, self._scorer.size)
@@ -140,7 +140,7 @@ def _far_below(values: Iterable[float], slack: float) -> float:
     """
     ranked = sorted(values)
     median, upper = (ranked[math.ceil(share * (len(ranked) - 1))] for share in (0.5, 0.75))
-    return min(0.0, median) - max(slack, 3 * (upper - median))
+    return min(min(0.0, median) - slack, median - 3 * (upper - median))
 
 
 def _quartiles(values: Iterable[float]) -> list[float]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from fedmq_aggregator.mechanism.needed import NeededClients
 from support import digits, entries
 
 from fedmq.local.federation import Federation
-from fedmq_aggregator.mechanism.needed import NeededClients
 from fedmq_aggregator.records import Entry
 
 

@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from fedmq_aggregator.mechanism.needed import NeededClients
 from support import entries, tiny
 
 from fedmq.runtime.server_app import open_aggregator
-from fedmq_aggregator.mechanism.needed import NeededClients
 from fedmq_aggregator.server import clients
 from fedmq_aggregator.server.states import State
 from fedmq_shared.protocol.events import (

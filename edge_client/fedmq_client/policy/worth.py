@@ -1,0 +1,35 @@
+"""What a device expects to gain by joining, from its receipts."""
+
+import math
+
+from fedmq_client.policy.interfaces import Outcome
+from fedmq_shared import payoff
+from fedmq_shared.averages import ema
+
+GAIN_DECAY = 0.6
+GROWTH = 0.12  # with each skip, since the model forgets the data of a device that stays away
+DOUBT = 0.3  # what one rejection leaves of the hope; n in a row leave this to the power n²
+FORGIVING = 0.98  # what each round leaves of n
+
+
+class Worth:
+    """A device's record in one run: its gains, its rejections and how often it joins."""
+
+    def __init__(self) -> None:
+        self.join_rate = payoff.FIRST_JOIN_RATE
+        self._gain = 1.0  # for full work, with whose root it is taken to grow
+        self._rejections = 0.0
+
+    def expected_gain(self, work: float) -> float:
+        gain = min(self._gain * math.sqrt(work), payoff.MAX_GAIN)
+        return float(gain * DOUBT ** (self._rejections**2))
+
+    def add_choice(self, *, joined: bool, is_relative: bool) -> None:
+        self.join_rate = payoff.next_join_rate(self.join_rate, joined)
+        self._rejections *= FORGIVING
+        if is_relative and not joined:  # a usual gain is then 1
+            self._gain += GROWTH * min(max(self._gain, 1.0), payoff.MAX_GAIN)
+
+    def add_outcome(self, outcome: Outcome, work: float) -> None:
+        self._rejections = 0.0 if outcome.accepted else self._rejections + 1
+        self._gain = ema(self._gain, outcome.gain / math.sqrt(work), GAIN_DECAY)
