@@ -386,6 +386,7 @@ class Client:
         if self._state.current is State.FETCHING:
             self._on_model_to_train(model, size, now)
         elif self._state.current is State.IDLE:
+            self._scoring_seconds += self.controller.costs.transfer_seconds(size)
             self._on_model_to_score(model)
         self._ask_for_final_model()
 
