@@ -58,15 +58,14 @@ class PriceController:
     @property
     def prices(self) -> Prices:
         control, integrals = self._control, self._integrals
-        scale = max(1.0, self._level)  # a rise must count against α, however high that is
         if control.beta_rule == "raise":
-            beta, coupling = control.beta + scale * self.congestion, 1 + GIVE_WAY * self.congestion
+            beta, coupling = control.beta + self.congestion, 1 + GIVE_WAY * self.congestion
         else:
             beta, coupling = max(0.0, control.beta - self.congestion), 1.0
         return Prices(
             self._level * (control.alpha / coupling + integrals["accuracy"]),
             beta,
-            control.gamma / coupling + scale * integrals["compute"],
+            control.gamma / coupling + self._level * integrals["compute"],  # to count against α
         )
 
     @property
@@ -157,15 +156,14 @@ class PriceController:
         """Raise α while work is missing, as far as the budgets and the purse allow."""
         step, reason = 0.0, ""
         speed = LEVEL_SPEED * self._control.alpha_step
-        if signals.needed and signals.supplied is not None and speed:
+        # While a budget binds, its price sets the supply. The two must not bid against each other.
+        is_bound = self.congestion or self._integrals["compute"]
+        if signals.needed and signals.supplied is not None and speed and not is_bound:
             # A new target moves α at once, or the supply would lag rounds behind it.
-            step = speed * (self._needed - signals.supplied) + math.log(
-                signals.needed / self._needed
-            )
+            step = math.log(signals.needed / self._needed)
+            step += speed * (self._needed - signals.supplied)
             reason = f"{signals.supplied:.0%} joined, and {signals.needed:.0%} are needed"
             self._needed = signals.needed
-        if self.congestion or self._integrals["compute"]:
-            step = min(step, 0.0)  # or the two prices would bid against each other
         paced = -min(speed, 1.0) / 2 * _excess(signals.paid, signals.allowance + 1e-12)
         if signals.allowance < math.inf and (paced < step or not signals.needed):
             step = paced if signals.needed else min(paced, -math.log(self._level))

@@ -65,7 +65,7 @@ class Tuner:
         time_limit = min(max(round_seconds or math.inf, MIN_TIME_LIMIT), settings.deadline)
         return RoundPlan(
             number=number,
-            terms=self._terms(state),
+            terms=self._terms(state, density_up),
             learning_rate=settings.learning_rate_in(min(number, settings.rounds)),
             density_up=density_up,
             density_down=density_down,
@@ -118,11 +118,11 @@ class Tuner:
             "fedfa evidence": self._fedfa_evidence,
         }
 
-    def _terms(self, state: ServerState) -> RewardTerms:
-        settings, prices = self.settings, self._affordable(state)
-        # β's rise is the charge for one client's even share of the budget.
-        even_share = (settings.budget or math.inf) / max(1, len(state.clients))
-        byte_price = max(0.0, prices.beta - settings.beta) / even_share
+    def _terms(self, state: ServerState, density: float) -> RewardTerms:
+        settings, model, prices = self.settings, self.pipeline.model, self._affordable(state)
+        # For a usual join's bytes, β's rise is charged as that much ΔQ.
+        usual_bytes = 2 * max(1, model.codec.estimated_size(model.layout, density))
+        byte_price = prices.alpha * max(0.0, prices.beta - settings.beta) / usual_bytes
         unit = self.pipeline.units.cost_unit
         return RewardTerms(*prices, settings.seldom_bonus, settings.seldom_rate, byte_price, unit)
 

@@ -16,6 +16,7 @@ from fedmq_shared.tensors.packing import Array, Tensors
 
 ACTIONS: tuple[Action, ...] = ("skip", "train-plain", "train-fedfa")
 SKIP, PLAIN, FEDFA = range(3)
+TEMPERATURE = 0.1  # without it, devices that are alike all join at the same price
 REPLAY_SIZE, REPLAY_STEPS = 32, 8
 
 
@@ -95,8 +96,10 @@ class DQNPolicy:
             return SKIP  # so that its privacy budget lasts to the end
         if self._rng.random() < RETRY_CHANCE:
             return int(self._rng.integers(PLAIN, len(self.q_values)))
-        first = SKIP if seen.cost else PLAIN  # only a join can show what joining costs
-        return first + int(np.argmax(self.q_values[first:]))
+        skipping = self.q_values[SKIP] + self._rng.logistic(0, TEMPERATURE)
+        if not seen.cost:  # only a join can show what joining costs
+            skipping = -math.inf
+        return int(np.argmax([skipping, *self.q_values[PLAIN:]]))
 
     def _state(self, seen: Observation) -> Array:
         unit = _unit(seen)

@@ -8,7 +8,7 @@ from fedmq_shared.averages import ema
 
 GAIN_DECAY = 0.6
 GROWTH = 0.12  # with each skip, since the model forgets the data of a device that stays away
-DOUBT = 0.3  # what one rejection leaves of the hope; n in a row leave this to the power n²
+DOUBT = 0.1  # n rejections in a row leave this of the hope, to the power n·(n − 1)
 FORGIVING = 0.98  # what each round leaves of n
 
 
@@ -22,7 +22,7 @@ class Worth:
 
     def expected_gain(self, work: float) -> float:
         gain = min(self._gain * math.sqrt(work), payoff.MAX_GAIN)
-        return float(gain * DOUBT ** (self._rejections**2))
+        return float(gain * DOUBT ** (self._rejections * max(0.0, self._rejections - 1)))
 
     def add_choice(self, *, joined: bool, is_relative: bool) -> None:
         self.join_rate = payoff.next_join_rate(self.join_rate, joined)

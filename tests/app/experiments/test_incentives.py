@@ -111,7 +111,7 @@ def test_the_game_has_three_actions_where_fedfa_is_a_choice():
 
 
 def test_a_frozen_round_has_a_payoff_for_every_profile():
-    (game,) = play(tiny(policy="dqn", beta=50), [6])
+    (game,) = play(tiny(policy="dqn", beta=50, alpha_step=0), [6])
     assert game.payoffs.shape == (8, 3) and np.count_nonzero(game.payoffs) == 12
     assert game.equilibria() == [0] == [game.learned]
     with pytest.raises(InputError, match="at most --clients 8"):
