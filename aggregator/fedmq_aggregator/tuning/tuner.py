@@ -19,6 +19,7 @@ from fedmq_aggregator.tuning.plan import RoundPlan
 from fedmq_aggregator.tuning.progress import Progress
 from fedmq_shared.config.settings import ServerSettings
 from fedmq_shared.config.units import format_size
+from fedmq_shared.payoff import MAX_GAIN
 from fedmq_shared.protocol.messages import CONTROL_BYTES, Join, RewardTerms, Skip, Telemetry
 
 log = logging.getLogger("fedmq")
@@ -120,9 +121,10 @@ class Tuner:
 
     def _terms(self, state: ServerState, density: float) -> RewardTerms:
         settings, model, prices = self.settings, self.pipeline.model, self._affordable(state)
-        # For a usual join's bytes, β's rise is charged as that much ΔQ.
+        # For a usual join's bytes, a rise of 1 in β is charged the most that a gain can earn.
         usual_bytes = 2 * max(1, model.codec.estimated_size(model.layout, density))
-        byte_price = prices.alpha * max(0.0, prices.beta - settings.beta) / usual_bytes
+        rise = max(0.0, prices.beta - settings.beta)
+        byte_price = rise * prices.alpha * MAX_GAIN / usual_bytes
         unit = self.pipeline.units.cost_unit
         return RewardTerms(*prices, settings.seldom_bonus, settings.seldom_rate, byte_price, unit)
 

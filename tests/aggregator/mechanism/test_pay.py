@@ -64,7 +64,9 @@ def test_prices_and_the_purse_can_be_tuned(tmp_path):
 def test_the_rise_of_beta_is_charged_on_the_bytes_that_were_counted(tmp_path):
     rounds = tiny(rounds=8, budget=1000, codec="dense", out=tmp_path).simulate().summary["rounds"]
     first, *_, last = entries(tmp_path)
-    price = rounds[-1]["alpha"] * (rounds[-1]["beta"] - 0.3) / (2 * 84)  # the model has 84 bytes
+    price = (
+        4 * rounds[-1]["alpha"] * (rounds[-1]["beta"] - 0.3) / (2 * 84)
+    )  # the model has 84 bytes
     assert first.charge == 0 < last.charge == pytest.approx(price * last.counted_bytes)
     assert last.pay == pytest.approx(last.alpha * last.gain + last.bonus - last.charge)
     assert last.counted_bytes > last.bytes_up and "verify" in audit.verify(tmp_path)
