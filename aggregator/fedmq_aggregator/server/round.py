@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fedmq_aggregator.server.sessions import Session
-from fedmq_aggregator.tuning.plan import RoundPlan
+from fedmq_aggregator.tuning.plan import MIN_TIME_LIMIT, RoundPlan
 from fedmq_aggregator.updates import Upload
 from fedmq_shared.protocol.messages import Join, Skip, Telemetry
 
 GRACE = 2.0  # a round waits for this many times its expected length
-FIRST_GRACE = 30.0  # and while that is unknown, for this many times what half its clients took
+FIRST_GRACE = 64.0  # and while that is unknown, for this many times what half its clients took
 
 
 @dataclass
@@ -75,7 +75,7 @@ class OpenRound:
         if self.plan.quorum == 1 or not 0 < self._expected <= 2 * self.reports:
             return
         if self._patient_until == math.inf:
-            halfway = now - self.opened_at
+            halfway = max(now - self.opened_at, MIN_TIME_LIMIT)
             if self.plan.is_paced and self.plan.time_limit:
                 patience = GRACE * max(halfway, self.plan.time_limit)
             else:

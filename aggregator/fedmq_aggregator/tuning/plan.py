@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from fedmq_shared.protocol.messages import RewardTerms
 
+MIN_TIME_LIMIT = 0.25  # seconds; shorter times say more of the scheduler than of the device
+
 
 @dataclass(frozen=True)
 class RoundPlan:

@@ -15,7 +15,7 @@ from fedmq_aggregator.records import Change, Entry
 from fedmq_aggregator.state import ServerState
 from fedmq_aggregator.tuning.density import DensityController
 from fedmq_aggregator.tuning.fedfa import FedFAEvidence
-from fedmq_aggregator.tuning.plan import RoundPlan
+from fedmq_aggregator.tuning.plan import MIN_TIME_LIMIT, RoundPlan
 from fedmq_aggregator.tuning.progress import Progress
 from fedmq_shared.config.settings import ServerSettings
 from fedmq_shared.config.units import format_size
@@ -23,8 +23,6 @@ from fedmq_shared.payoff import MAX_GAIN
 from fedmq_shared.protocol.messages import CONTROL_BYTES, Join, RewardTerms, Skip, Telemetry
 
 log = logging.getLogger("fedmq")
-
-MIN_TIME_LIMIT = 0.25  # seconds; shorter times say more of the scheduler than of the device
 
 
 class RoundOutcome(NamedTuple):

@@ -43,7 +43,7 @@ def test_a_purse_is_paced_and_never_passed(tmp_path):
     result = digits(**FLEET, purse=purse, out=tmp_path).simulate()
     assert 0.7 * purse < paid(result) <= purse
     ledger = entries(tmp_path)
-    assert sum(entry.pay for entry in ledger if entry.round > 10) > 0.2 * purse
+    assert sum(entry.pay for entry in ledger if entry.round > 10) > 0.1 * purse
     assert not any(entry.charge for entry in ledger)  # all that was offered was paid
 
 

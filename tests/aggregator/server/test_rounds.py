@@ -132,7 +132,7 @@ def test_a_straggler_holds_no_round_open_whatever_count_it_claims(desk):
     d.say("b", Hello(2, d.run.model.layout.digest, 10**12, b"", 0))
     d.join("ab")
     d.report("a", after=1)
-    assert d.aggregator.wake_at == 30  # no length is expected of the first round
+    assert d.aggregator.wake_at == 64  # no length is expected of the first round
     d.report("b", examples=10**12)
     d.join("ab")
     d.report("a", joined=2, after=1)

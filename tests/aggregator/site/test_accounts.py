@@ -1,5 +1,7 @@
 """A site's update counts for the examples that its own round believed."""
 
+import math
+
 import numpy as np
 import pytest
 from support import tiny
@@ -27,5 +29,5 @@ def test_neither_staleness_nor_a_false_count_moves_the_sites_count(claims, stale
         for client, count in counts.items():
             update = ClientUpdate(client, count, staleness, sent, sent.norm(), {})
             uploads.append(Upload(client, 1, run.plan().terms, update=update))
-        accounts.add(run.pipeline.settle(1, {}, uploads, counts, 1.0))
+        accounts.add(run.pipeline.settle(1, {}, uploads, counts, 1.0, math.inf))
     assert accounts.examples == believed

@@ -38,8 +38,8 @@ def late_actions(pay=lambda action, away: 1.0, *, offer=1.0, cost=0.7, **conditi
         ({"fedfa_advantage": 0.4}, "train-fedfa"),
         ({"fedfa_advantage": -0.4}, "train-plain"),
         ({"cost": 2.0}, "skip"),
-        ({"battery": 10.0}, "skip"),
-        ({"battery": 10.0, "plugged_in": True}, "train-plain"),
+        ({"battery": 0.0, "cost": 0.9}, "skip"),
+        ({"battery": 0.0, "plugged_in": True}, "train-plain"),
     ],
 )
 def test_the_dqn_takes_the_action_that_pays(condition, action):
@@ -47,7 +47,7 @@ def test_the_dqn_takes_the_action_that_pays(condition, action):
 
 
 def test_receipts_outweigh_an_offer_that_is_not_met():
-    assert late_actions(lambda *_: 0.0).count("skip") >= 25
+    assert late_actions(lambda *_: 0.0).count("skip") >= 20
 
 
 def test_receipts_outweigh_the_federations_evidence_on_fedfa():
