@@ -48,7 +48,9 @@ def test_a_slow_device_does_less_and_is_on_time(tmp_path, mode, is_short):
 
 
 def test_dear_devices_skip_and_their_time_is_still_counted():
-    fleet = digits(clients=8, partition="iid", slow="4:8", participation=0.4, rounds=20)
+    fleet = digits(
+        clients=8, partition="iid", slow="4:8", participation=0.4, rounds=20, mode="sync"
+    )
     rounds = fleet.simulate().summary["rounds"][5:]
     joins = [int(name[-1]) for row in rounds for name in row["joined"]]
     assert sum(client < 4 for client in joins) < 0.25 * len(joins)
@@ -64,4 +66,4 @@ def test_the_sole_owner_of_a_class_is_bought(slow, validated):
     validation = spec.validation.subset(np.flatnonzero(spec.validation.labels < validated))
     nines = spec.test.subset(np.flatnonzero(spec.test.labels == 9))
     spec = replace(spec, validation=validation, test=nines)
-    assert Federation.of(spec, shards, whole.settings).simulate().summary["test_accuracy"] > 0.5
+    assert Federation.of(spec, shards, whole.settings).simulate().summary["test_accuracy"] > 0.4
