@@ -46,6 +46,7 @@ PARTS: dict[str, Callable[[Context], str]] = {
     "step": training.step,
     "edge": edge.small_client,
     "mixed": edge.mixed,
+    "unlike": edge.unlike,
     "sites": sites.thin_links,
     "many-devices": sites.many_devices,
     "bad-clients": incentives.bad_clients,

@@ -151,3 +151,26 @@ def _accuracy(context: Context, fleet: list[list[str]], seed: int) -> float:
         while (out / "presence.json").exists():  # until the aggregator has written its results
             time.sleep(0.1)
         return float(json.loads((out / "summary.json").read_text())["test_accuracy"])
+
+
+def unlike(context: Context) -> str:
+    """Six small clients on digits, of which three are 8 times slower, under a budget."""
+    small, budget, rounds = Path(sys.executable).with_name("fedmq-edge"), 12_000, 50
+    job = "--model=mlp", "--clients=6", "--local-epochs=4", "--mode=sync", "--partition=iid"
+    with _aggregator(*job, f"--rounds={rounds}", f"--budget={budget}") as (url, out):
+        flags = ([url, "--slow=3:8", f"--shard={at}/6", "--threads=1"] for at in range(6))
+        for client in [subprocess.Popen([small, *own], stdout=subprocess.DEVNULL) for own in flags]:
+            client.wait()
+        while (out / "presence.json").exists():
+            time.sleep(0.1)
+        summary = json.loads((out / "summary.json").read_text())
+    late = summary["rounds"][10:]
+    joins = [int(name.removeprefix("client-")) for row in late for name in row["joined"]]
+    row = {
+        "slow clients' join rate, %": f"{100 * sum(at < 3 for at in joins) / 3 / len(late):.0f}",
+        "fast clients'": f"{100 * sum(at >= 3 for at in joins) / 3 / len(late):.0f}",
+        "mean load / budget": f"{sum(row['bytes'] for row in late) / len(late) / budget:.2f}",
+        "highest β": f"{max(row['beta'] for row in late):.2f}",
+        "test accuracy, %": f"{100 * summary['test_accuracy']:.1f}",
+    }
+    return markdown([row])
