@@ -41,7 +41,7 @@ def row_of(
         "augmented": [name for name, c in choices if isinstance(c, Join) and c.augmented],
         "skipped": [name for name, choice in choices if isinstance(choice, Skip)],
         "uploads": sorted(round_.uploads, key=by_number),
-        **dict(zip(TERM_KEYS, round_.plan.terms, strict=False)),
+        **{key: getattr(round_.plan.terms, key) for key in (*TERM_KEYS, "base_bonus")},
         "balanced_accuracy": state.balanced_accuracy,
         **(devices.summary() if devices else {}),
         "budget": budget,

@@ -104,8 +104,7 @@ class ParticipationController:
             choice = Skip(round_, reason)
         else:
             choice = self._ask_policy(self.observe(announcement, workload, privacy_left), have)
-            is_relative = announcement.terms.round_seconds is not None
-            self._worth.add_choice(joined=isinstance(choice, Join), is_relative=is_relative)
+            self._worth.add_choice(announcement.terms, joined=isinstance(choice, Join))
         self.save()
         return choice
 

@@ -155,11 +155,14 @@ def _accuracy(context: Context, fleet: list[list[str]], seed: int) -> float:
 
 def unlike(context: Context) -> str:
     """Six small clients on digits, of which three are 8 times slower, under a budget."""
-    small, budget, rounds = Path(sys.executable).with_name("fedmq-edge"), 12_000, 50
+    small = sys.executable, "-c", "from fedmq_client.cli.edge import main; main()"
+    budget, rounds = 12_000, 50
     job = "--model=mlp", "--clients=6", "--local-epochs=4", "--mode=sync", "--partition=iid"
     with _aggregator(*job, f"--rounds={rounds}", f"--budget={budget}") as (url, out):
         flags = ([url, "--slow=3:8", f"--shard={at}/6", "--threads=1"] for at in range(6))
-        for client in [subprocess.Popen([small, *own], stdout=subprocess.DEVNULL) for own in flags]:
+        for client in [
+            subprocess.Popen([*small, *own], stdout=subprocess.DEVNULL) for own in flags
+        ]:
             client.wait()
         while (out / "presence.json").exists():
             time.sleep(0.1)
