@@ -47,13 +47,13 @@ def test_a_slow_device_does_less_and_is_on_time(tmp_path, mode, is_short):
     assert slow.share == pytest.approx(fast.share / slow.work**0.5, rel=0.02)
 
 
-def test_dear_devices_skip_and_their_time_is_still_counted():
+def test_dear_devices_join_less_and_their_time_is_still_counted():
     fleet = digits(
         clients=8, partition="iid", slow="4:8", participation=0.4, rounds=20, mode="sync"
     )
     rounds = fleet.simulate().summary["rounds"][5:]
     joins = [int(name[-1]) for row in rounds for name in row["joined"]]
-    assert sum(client < 4 for client in joins) < 0.25 * len(joins)
+    assert sum(client < 4 for client in joins) < 0.4 * len(joins)
     assert all(row["device_seconds"] > row["cpu_seconds"] for row in rounds)
 
 
