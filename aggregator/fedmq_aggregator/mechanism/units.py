@@ -11,6 +11,8 @@ from fedmq_shared.protocol.messages import Telemetry
 
 GAIN_DECAY = 0.8
 MAX_MEAN_GAIN = 1.5  # of a round's updates
+# Work is a client's own claim, so a false one must not inflate the unit for all.
+LEAST_WORK, MAX_RISE = 0.02, 10.0
 SLACK = 1.1  # a round's expected length, over the time that a usual device needs
 
 
@@ -53,7 +55,10 @@ class Units:
         """Learn what is usual from a round's accepted updates."""
         if not updates:
             return
-        size = sum(max(0.0, gain) for gain in raw_gains) / sum(u.work for u in updates)
+        work = max(sum(update.work for update in updates), LEAST_WORK)
+        size = sum(max(0.0, gain) for gain in raw_gains) / work
+        if self._gain:
+            size = min(size, MAX_RISE * self._gain)
         self._gain = max(ema(self._gain or size, size, GAIN_DECAY), size / MAX_MEAN_GAIN)
         for update, report in zip(updates, reports, strict=True):
             pace = report.train_seconds / update.work / update.plausible_examples
