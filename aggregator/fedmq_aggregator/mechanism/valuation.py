@@ -12,21 +12,19 @@ MAX_SHAPLEY_UPDATES = 10
 
 
 class GradientValuation:
-    """How steeply each update lowers the loss: one backward pass, however many joined.
+    """The Aumann-Shapley value by the midpoint rule: one backward pass, however many joined.
 
-    It is taken for each unit of the weight that a client claims, so a false count earns nothing.
-    With no validation data, the plain sum of the round's updates stands in for the gradient.
+    With no validation data, the round's own step stands in for the gradient.
     """
 
     def value(
         self, updates: Sequence[ClientUpdate], evaluator: StepEvaluator | None
     ) -> list[float]:
         if evaluator is None:
-            parts = np.array([u.weight / u.claimed_weight * u.compressed.sample for u in updates])
+            parts = np.array([update.weight * update.compressed.sample for update in updates])
             step = parts.sum(0)
             return list(map(float, parts @ step / (np.linalg.norm(step) or 1)))
-        slopes = evaluator.slopes([0.0] * len(updates))
-        return [-slope / u.claimed_weight for slope, u in zip(slopes, updates, strict=True)]
+        return [-slope for slope in evaluator.slopes([0.5] * len(updates))]
 
 
 class AccuracyValuation:
@@ -61,12 +59,12 @@ class ShapleyValuation:
 
 
 class NoValuation:
-    """Values every update alike, by the share of a round's work that it claims."""
+    """Values every update at 0, so that clients are paid the bonus alone."""
 
     def value(
         self, updates: Sequence[ClientUpdate], evaluator: StepEvaluator | None
     ) -> list[float]:
-        return [update.work for update in updates]
+        return [0.0] * len(updates)
 
 
 def shapley_values(worth: Sequence[float]) -> list[float]:
