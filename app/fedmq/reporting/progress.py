@@ -89,9 +89,9 @@ def show_end(summary: Mapping[str, Any], folder: object) -> None:
             "The forecast's RMSE on %s data is %.4g. Repeating the last value gives %.4g.",
             *(part, errors["rmse"], errors["last_value_rmse"]),
         )
-    _show_devices(summary)
     if 0 < summary.get("test_examples", 0) < _FEW_EXAMPLES:
         log.info("The test score is from only %d examples.", summary["test_examples"])
+    _show_devices(summary)
     if summary.get("model_round", rounds := len(summary["rounds"])) != rounds:
         log.info("The model of round %d is kept, as the last is worse.", summary["model_round"])
     metric, verdict = summary.get("test_metric") or metric, _against_guessing(summary)

@@ -28,6 +28,8 @@ def model_of(codec="auto", **rates):
 def fetch(replica, model, capabilities=(PATCH,)):
     download = model.distributor.download(replica.version, capabilities)
     parts = download.form, download.vector, download.buffers, b""
+    if frozen := model.distributor.frozen_for(replica.frozen_digest):
+        replica.hold_frozen(unpack_tensors(frozen))
     replica.advance(Model(1, model.version, model.digest, *parts))
     return download
 
@@ -82,7 +84,6 @@ def test_a_download_is_the_cheaper_form_and_frozen_tensors_go_once():
     for version in range(30):
         model.advance(noise(version), {}, 0.5)
     assert fetch(replica, model).form == "snapshot"
-    replica.hold_frozen(unpack_tensors(model.distributor.frozen_for(replica.frozen_digest)))
     assert model.distributor.frozen_for(replica.frozen_digest) == b""
 
 

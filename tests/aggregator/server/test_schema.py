@@ -50,5 +50,5 @@ def test_a_misfit_is_named_once_and_does_not_end_the_wait_for_others(caplog):
 def test_a_misfit_that_comes_late_is_named(caplog):
     responder = SchemaResponder(table("xy"), b"new")
     responder.answer("restarted", Described(table("yx").pack()))
-    responder.answer("late-misfit", Described(table("x").pack()))
+    responder.answer("late-misfit", Described(table("z").pack()))
     assert [line.split()[0] for line in caplog.messages] == ["late-misfit"]
