@@ -13,8 +13,8 @@ from fedmq.simulator.streams import Stream, turned
 from fedmq_aggregator.server.states import State
 from fedmq_aggregator.storage.drift_log import read_drift_log
 from fedmq_client import state_store
-from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.privacy_store import PrivacyStore
+from fedmq_client.privacy.account import PrivacyAccount
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.roles import AGGREGATOR
 from fedmq_shared.protocol.messages import PrivacyBudget, Welcome

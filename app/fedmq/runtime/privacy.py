@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedmq_aggregator.storage.database import Database
-from fedmq_client.session.privacy_store import FILE
+from fedmq_client.privacy.store import FILE
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.named import NAMES
 from fedmq_shared.errors import InputError

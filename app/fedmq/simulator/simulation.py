@@ -21,14 +21,14 @@ from fedmq.simulator.workers import Workers
 from fedmq_aggregator.records import simulated_run_id
 from fedmq_aggregator.server.states import State
 from fedmq_aggregator.storage.noise import choose_noise, is_noise_seeded
+from fedmq_client.continual.watcher import LOOK_SECONDS
 from fedmq_client.device import DeviceStatus
+from fedmq_client.own_model.rollout import Deployment
 from fedmq_client.policy.interfaces import Policy
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_client.runtime.app import ClientApp
 from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.runtime.profiles import ClientProfile
-from fedmq_client.session.privacy_store import PrivacyStore
-from fedmq_client.session.rollout import Deployment
-from fedmq_client.session.watcher import LOOK_SECONDS
 from fedmq_client.state_store import StateStore, StoredReceipt
 from fedmq_shared.config.fleet import DeviceClass
 from fedmq_shared.config.settings import Settings

@@ -21,8 +21,8 @@ from fedmq_broker.admin.provision import UPSTREAM_FOLDER
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.exchange import exchange
+from fedmq_client.joining.schema import SchemaClient, SchemaOutdated
 from fedmq_client.runtime.identity import Trust, host_name, keep_name, with_name
-from fedmq_client.session.schema import SchemaClient, SchemaOutdated
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config import recipe as recipes
 from fedmq_shared.config.loading import resolve, revised

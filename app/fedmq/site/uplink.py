@@ -12,7 +12,7 @@ from fedmq_client.device import DeviceStatus, OwnerLimits
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.runtime.node import node_for
 from fedmq_client.session.client import Client
-from fedmq_client.session.site_source import SiteSource
+from fedmq_client.sources.site import SiteSource
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.protocol.events import Posted

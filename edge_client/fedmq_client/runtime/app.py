@@ -9,9 +9,13 @@ import numpy as np
 
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
+from fedmq_client.continual.watcher import Watcher
 from fedmq_client.device import DeviceStatus, OwnerLimits, Sensors, warn_of_missing_sensors
+from fedmq_client.own_model.rollout import Deployment
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.interfaces import Policy
+from fedmq_client.privacy.account import PrivacyAccount
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_client.runtime.equipment import Equipment
 from fedmq_client.runtime.identity import Trust, keep_name, name_in_use
 from fedmq_client.runtime.node import node_for
@@ -19,12 +23,8 @@ from fedmq_client.runtime.policies import owners_policy
 from fedmq_client.runtime.predicting import FolderDeployment
 from fedmq_client.runtime.profiles import profile_of
 from fedmq_client.session.client import Client
-from fedmq_client.session.device_source import DeviceSource
 from fedmq_client.session.follower import Follower
-from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.privacy_store import PrivacyStore
-from fedmq_client.session.rollout import Deployment
-from fedmq_client.session.watcher import Watcher
+from fedmq_client.sources.device import DeviceSource
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings

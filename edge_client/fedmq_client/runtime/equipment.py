@@ -10,9 +10,9 @@ import numpy as np
 
 from fedmq_client.interfaces import Trainer
 from fedmq_client.misbehaviour import Misbehaving, corrupt_labels
+from fedmq_client.own_model.final_model import Keep
+from fedmq_client.own_model.learner import BLOCKS, Learner
 from fedmq_client.runtime.profiles import ClientProfile
-from fedmq_client.session.final_model import Keep
-from fedmq_client.session.learner import BLOCKS, Learner
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.schema import Schema

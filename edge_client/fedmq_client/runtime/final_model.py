@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fedmq_client.session.earlier_runs import set_aside
+from fedmq_client.own_model.earlier_runs import set_aside
 from fedmq_shared import model_files
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.schema import Schema

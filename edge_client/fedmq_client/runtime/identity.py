@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fedmq_client.session.privacy_store import PrivacyStore
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError

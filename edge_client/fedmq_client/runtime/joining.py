@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedmq_broker.mqtt.exchange import exchange
+from fedmq_client.continual.onlooker import Onlooker
 from fedmq_client.device import Sensors
+from fedmq_client.joining.graphs import GraphClient
+from fedmq_client.joining.schema import SchemaClient, SchemaOutdated
+from fedmq_client.joining.stand_by import StandBy
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.prediction.service import PredictionService
@@ -19,10 +23,6 @@ from fedmq_client.runtime.final_model import FinalModelKeeper, MakeGraph
 from fedmq_client.runtime.own_data import Examples, OwnData, open_data
 from fedmq_client.runtime.predicting import FolderDeployment, Load, load_graph, predicting
 from fedmq_client.runtime.profiles import profile_of
-from fedmq_client.session.graphs import GraphClient
-from fedmq_client.session.onlooker import Onlooker
-from fedmq_client.session.schema import SchemaClient, SchemaOutdated
-from fedmq_client.session.stand_by import StandBy
 from fedmq_client.state_store import StateStore
 from fedmq_shared import __version__
 from fedmq_shared.config.loading import revised

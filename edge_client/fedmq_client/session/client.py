@@ -11,15 +11,16 @@ from functools import partial
 
 import numpy as np
 
+from fedmq_client.jobs import Job
+from fedmq_client.joining.schema import check_layout, check_run
+from fedmq_client.model.local_model import LocalModel
+from fedmq_client.model.replica import Replica
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.costs import Workload
 from fedmq_client.session.follower import Follower
 from fedmq_client.session.joined_round import JoinedRound
-from fedmq_client.session.local_model import LocalModel
-from fedmq_client.session.replica import Replica
-from fedmq_client.session.schema import check_layout, check_run
-from fedmq_client.session.source import Assignment, UpdateSource
-from fedmq_client.session.states import MOVES, Job, State, Trigger
+from fedmq_client.session.states import MOVES, State, Trigger
+from fedmq_client.sources.interfaces import Assignment, UpdateSource
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.settings import DEFAULT_ROUNDS
 from fedmq_shared.errors import OutOfMemory, PeerError

@@ -1,8 +1,8 @@
 """Keeps a device's model current while it joins no round, and tells the run which it uses."""
 
+from fedmq_client.model.replica import Replica
 from fedmq_client.policy.controller import ParticipationController
-from fedmq_client.session.device_source import DeviceSource
-from fedmq_client.session.replica import Replica
+from fedmq_client.sources.device import DeviceSource
 from fedmq_shared.protocol.messages import Announcement, Fetch, InUse, Join, Message, Skip
 
 MAX_LAG = 5  # versions, by which a device that predicts and skips may fall behind

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fedmq_client.device import DeviceStatus
 from fedmq_client.policy.costs import Workload
 from fedmq_client.policy.interfaces import Outcome
-from fedmq_client.session.source import LocalUpdate
+from fedmq_client.sources.interfaces import LocalUpdate
 from fedmq_shared import payoff
 from fedmq_shared.protocol.events import Finished
 from fedmq_shared.protocol.messages import Announcement, Join, Receipt, Telemetry, Update

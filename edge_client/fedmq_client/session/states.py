@@ -27,15 +27,6 @@ class Trigger(Enum):
     RELEASED = auto()  # by a receipt, a refusal, its own failure or a new run
 
 
-class Job(Enum):
-    """The work that a client does off its event loop."""
-
-    TRAIN = auto()
-    SCORE = auto()
-    LOOK = auto()  # at new data, in a run with no end
-    FINISH = auto()  # with the final model, in any state
-
-
 MOVES = {
     State.IDLE: {
         Trigger.JOINED: State.FETCHING,

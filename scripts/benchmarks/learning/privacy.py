@@ -25,8 +25,8 @@ from fedmq.simulator.simulation import ClientSpec
 from fedmq_aggregator.graphs import export_graphs
 from fedmq_client.interfaces import TrainRequest
 from fedmq_client.onnx.trainer import OnnxTrainer
-from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.privacy_store import PrivacyStore
+from fedmq_client.privacy.account import PrivacyAccount
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_client.training.noise import CLIPPING_NORM
 from fedmq_shared.config.loading import revised

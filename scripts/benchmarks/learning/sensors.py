@@ -11,7 +11,7 @@ from benchmarks.learning.forecast import ONE_MACHINE
 from fedmq.local.federation import Federation
 from fedmq.models.saved import load_model
 from fedmq.reporting.tabulate import markdown, mean_and_std
-from fedmq_client.session.learner import hold_out
+from fedmq_client.own_model.learner import hold_out
 from fedmq_shared.config.settings import DEFAULT_HOLDOUT, Settings
 from fedmq_shared.torch.datasets import read_batch
 

@@ -19,9 +19,9 @@ from fedmq_aggregator.records import ClosedRound
 from fedmq_broker.mqtt.driver import LiveDriver
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_client.interfaces import Trainer, TrainRequest, TrainResult
+from fedmq_client.own_model.learner import Learner
 from fedmq_client.runtime.app import drive_client
 from fedmq_client.runtime.equipment import Equipment
-from fedmq_client.session.learner import Learner
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.machine import keep_freed_memory

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedmq_aggregator.model.global_model import GlobalModel
-from fedmq_client.session.replica import Replica
+from fedmq_client.model.replica import Replica
 from fedmq_shared.compression.codecs import CODECS, LowRank
 from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol.messages import PATCH, Model

@@ -17,7 +17,7 @@ from fedmq.local.federation import Federation
 from fedmq.models.export import export
 from fedmq.models.registry import named_task
 from fedmq.models.saved import load_deployed, load_predictor
-from fedmq_client.session.learner import hold_out
+from fedmq_client.own_model.learner import hold_out
 from fedmq_client.torch.image_augmentation import augment_images
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.dataset import ArrayDataset

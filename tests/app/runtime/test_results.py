@@ -14,7 +14,7 @@ from torch import nn
 import fedmq
 from fedmq.reporting.report import write_report
 from fedmq_aggregator.evaluation.federated import pooled
-from fedmq_client.session.learner import hold_out
+from fedmq_client.own_model.learner import hold_out
 from fedmq_shared.protocol.messages import EvalResult
 from fedmq_shared.storage import read_tensors
 from fedmq_shared.torch.datasets import read_batch

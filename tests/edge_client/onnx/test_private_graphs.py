@@ -13,8 +13,8 @@ from fedmq import InputError, Task
 from fedmq_aggregator.graphs import export_graphs
 from fedmq_client.interfaces import PrivateSteps
 from fedmq_client.onnx.trainer import OnnxTrainer
-from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.privacy_store import PrivacyStore
+from fedmq_client.privacy.account import PrivacyAccount
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.dataset import ArrayDataset

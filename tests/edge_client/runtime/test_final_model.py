@@ -16,9 +16,9 @@ from fedmq.models.saved import load_deployed
 from fedmq.runtime import clients
 from fedmq.runtime.serving import serve
 from fedmq_client.interfaces import TrainResult
+from fedmq_client.own_model.personal import LocalLayers
 from fedmq_client.runtime import joining
 from fedmq_client.runtime.final_model import FinalModelKeeper
-from fedmq_client.session.personal import LocalLayers
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.toml_files import read_toml

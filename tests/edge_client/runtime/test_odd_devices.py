@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from fedmq_client.own_model.learner import Learner
 from fedmq_client.runtime.own_data import OwnData, open_data
-from fedmq_client.session.learner import Learner
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.roles import CLIENT
 from fedmq_shared.data import growing

@@ -5,8 +5,8 @@ import pytest
 from support import tiny
 
 from fedmq_client.device import DeviceStatus
+from fedmq_client.joining.schema import SchemaOutdated
 from fedmq_client.runtime.app import ClientApp
-from fedmq_client.session.schema import SchemaOutdated
 from fedmq_client.session.states import MOVES, State
 from fedmq_client.state_store import StateStore
 from fedmq_shared.protocol.events import Delivered, Finished, Received, Send, Work

@@ -6,7 +6,7 @@ from PIL import Image
 
 from fedmq import InputError
 from fedmq.local.federation import Federation
-from fedmq_client.session.learner import hold_out
+from fedmq_client.own_model.learner import hold_out
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.data.paths import read_records
 from fedmq_shared.data.records import Coded, Records

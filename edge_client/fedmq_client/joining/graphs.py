@@ -2,7 +2,7 @@
 
 import math
 
-from fedmq_client.session.schema import check_run
+from fedmq_client.joining.schema import check_run
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.events import Action, Connected, Event, Meter, Received, Send
 from fedmq_shared.protocol.messages import Announcement, AskGraphs, Graphs

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 
 import fedmq
 from fedmq.local.federation import Federation
-from fedmq_client.session.learner import Learner
+from fedmq_client.own_model.learner import Learner
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.data import growing

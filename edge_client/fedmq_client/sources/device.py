@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from fedmq_client.interfaces import PrivateSteps, TrainRequest, examples_per_round, shortened
-from fedmq_client.session.final_model import FinalModel, Keep
-from fedmq_client.session.learner import Learner
-from fedmq_client.session.local_model import LocalModel
-from fedmq_client.session.personal import LocalLayers, trained_alone
-from fedmq_client.session.privacy import PrivacyAccount
-from fedmq_client.session.rollout import Deployment, offer
-from fedmq_client.session.source import Assignment, LocalUpdate, Prospects
-from fedmq_client.session.states import Job
+from fedmq_client.jobs import Job
+from fedmq_client.model.local_model import LocalModel
+from fedmq_client.own_model.final_model import FinalModel, Keep
+from fedmq_client.own_model.learner import Learner
+from fedmq_client.own_model.personal import LocalLayers, trained_alone
+from fedmq_client.own_model.rollout import Deployment, offer
+from fedmq_client.privacy.account import PrivacyAccount
+from fedmq_client.sources.interfaces import Assignment, LocalUpdate, Prospects
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.settings import DEFAULT_HOLDOUT
 from fedmq_shared.protocol.events import Work

@@ -15,8 +15,8 @@ from support import cli
 
 from fedmq import InputError
 from fedmq_client.interfaces import PrivateSteps
+from fedmq_client.privacy.store import FILE, PrivacyStore
 from fedmq_client.runtime.app import open_device
-from fedmq_client.session.privacy_store import FILE, PrivacyStore
 from fedmq_client.state_store import StateStore
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.errors import FedmqError

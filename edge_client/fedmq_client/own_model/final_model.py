@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedmq_client.session.learner import Learner
-from fedmq_client.session.personal import LocalLayers, trained_alone
+from fedmq_client.own_model.learner import Learner
+from fedmq_client.own_model.personal import LocalLayers, trained_alone
 from fedmq_shared import anomaly
 from fedmq_shared.dataset import Unlabelled
 from fedmq_shared.protocol.messages import Announcement, EvalResult, Welcome

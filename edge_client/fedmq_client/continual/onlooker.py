@@ -4,10 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 
+from fedmq_client.joining.schema import check_run
+from fedmq_client.model.replica import Replica
+from fedmq_client.own_model.rollout import Deployment
 from fedmq_client.policy.controller import ParticipationController
-from fedmq_client.session.replica import Replica
-from fedmq_client.session.rollout import Deployment
-from fedmq_client.session.schema import check_run
 from fedmq_shared.errors import FedmqError
 from fedmq_shared.protocol.events import (
     Action,

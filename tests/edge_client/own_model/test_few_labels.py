@@ -5,7 +5,7 @@ import pytest
 from torch import nn
 
 from fedmq import Task
-from fedmq_client.session.learner import Learner
+from fedmq_client.own_model.learner import Learner
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.protocol.messages import EvalResult

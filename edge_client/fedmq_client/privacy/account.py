@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from fedmq_client.interfaces import PrivateSteps, examples_per_round
-from fedmq_client.session.accountant import epsilon_of
-from fedmq_client.session.privacy_store import PrivacyStore
+from fedmq_client.privacy.accountant import epsilon_of
+from fedmq_client.privacy.store import PrivacyStore
 from fedmq_shared.config.presets import PRIVATE
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import PrivacyBudget, TrainConfig, Welcome

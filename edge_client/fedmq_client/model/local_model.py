@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from fedmq_client.interfaces import TrainResult
-from fedmq_client.session.replica import Replica
+from fedmq_client.model.replica import Replica
 from fedmq_client.state_store import StateStore
 from fedmq_shared.compression.codecs import codec_for
 from fedmq_shared.compression.entropy import pack_patch

@@ -1,10 +1,10 @@
-"""Where a client's updates come from: a device's trainer, or a site's local round."""
+"""What a client's state machine asks of a source of updates, and what it gets back."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from fedmq_client.model.local_model import EncodedUpdate, LocalModel
 from fedmq_client.policy.costs import Workload
-from fedmq_client.session.local_model import EncodedUpdate, LocalModel
 from fedmq_shared.protocol.events import Work
 from fedmq_shared.protocol.messages import Announcement, EvalResult, Receipt, Welcome
 from fedmq_shared.tensors.layout import Layout, Weights

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from fedmq_client.continual.drift import DriftWatch
+from fedmq_client.jobs import Job
+from fedmq_client.own_model.learner import Learner
 from fedmq_client.session.client import Client
-from fedmq_client.session.drift import DriftWatch
-from fedmq_client.session.learner import Learner
-from fedmq_client.session.states import Job
 from fedmq_client.state_store import StateStore
 from fedmq_shared import anomaly
 from fedmq_shared.dataset import Dataset, Unlabelled

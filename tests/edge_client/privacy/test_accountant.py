@@ -4,7 +4,7 @@ import pytest
 from opacus.accountants import RDPAccountant
 
 from fedmq_client.interfaces import PrivateSteps
-from fedmq_client.session.accountant import ORDERS, epsilon_of
+from fedmq_client.privacy.accountant import ORDERS, epsilon_of
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")

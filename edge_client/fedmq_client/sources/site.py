@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from fedmq_client.interfaces import TrainResult
-from fedmq_client.session.local_model import LocalModel
-from fedmq_client.session.source import Assignment, LocalUpdate, Prospects
-from fedmq_client.session.states import Job
+from fedmq_client.jobs import Job
+from fedmq_client.model.local_model import LocalModel
+from fedmq_client.sources.interfaces import Assignment, LocalUpdate, Prospects
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.handoffs import Ended, Fetched, Finishing, Paid, Pooled, Scored
 from fedmq_shared.protocol.events import Posted, Work

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fedmq_client.interfaces import Trainer, TrainRequest, TrainResult
-from fedmq_client.session.earlier_runs import folder_of, set_aside
+from fedmq_client.own_model.earlier_runs import folder_of, set_aside
 from fedmq_client.state_store import StateStore
 from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Layout, Weights

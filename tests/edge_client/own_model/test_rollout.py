@@ -8,8 +8,8 @@ from torch import nn
 
 from fedmq import Task
 from fedmq.simulator import simulation
-from fedmq_client.session.learner import Learner
-from fedmq_client.session.rollout import offer
+from fedmq_client.own_model.learner import Learner
+from fedmq_client.own_model.rollout import offer
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.protocol.messages import InUse
 from fedmq_shared.tensors.layout import Weights

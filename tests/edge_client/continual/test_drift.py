@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmq_client.session.drift import DriftWatch
+from fedmq_client.continual.drift import DriftWatch
 from fedmq_shared.dataset import ArrayDataset, Unlabelled
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fedmq_client.session.learner import Learner
+from fedmq_client.own_model.learner import Learner
 from fedmq_shared import anomaly
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.protocol.messages import InUse

@@ -1,0 +1,1 @@
+"""A device in a run with no end: it watches its data for drift, and takes new models."""

@@ -1,0 +1,1 @@
+"""A device's privacy budget, and the account of what it has spent."""
