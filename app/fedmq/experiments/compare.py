@@ -24,7 +24,8 @@ from fedmq_shared.config.checking import checked, shown
 from fedmq_shared.config.fleet import located
 from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
-from fedmq_shared.config.settings import Fleet, Group, Settings, Watching
+from fedmq_shared.config.settings import Group, Settings, Watching
+from fedmq_shared.config.settings.fields import Fleet
 from fedmq_shared.config.stored import upgraded
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError

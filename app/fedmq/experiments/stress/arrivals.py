@@ -9,7 +9,8 @@ from pydantic import Field
 
 from fedmq.local.federation import Federation
 from fedmq.simulator.streams import Stream, turned
-from fedmq_shared.config.settings import Duration, Group, Positive
+from fedmq_shared.config.settings import Group
+from fedmq_shared.config.settings.fields import Duration, Positive
 from fedmq_shared.dataset import ArrayDataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.tensors.packing import Array

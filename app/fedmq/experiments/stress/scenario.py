@@ -9,7 +9,8 @@ from fedmq.experiments.stress.arrivals import Arrivals
 from fedmq.experiments.variants import Variant, Variants, keys_set_by
 from fedmq_shared.config.checking import checked
 from fedmq_shared.config.fleet import Latency, Rate, located, members
-from fedmq_shared.config.settings import Fleet, Group, Positive
+from fedmq_shared.config.settings import Group
+from fedmq_shared.config.settings.fields import Fleet, Positive
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
 
