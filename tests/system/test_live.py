@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("drivers")
 
 
 def test_clients_wait_for_the_broker_and_the_aggregator_and_say_so(broker, caplog, monkeypatch):
-    monkeypatch.setattr("fedmq_client.session.client.FIRST_TIMEOUT", 0.5)
+    monkeypatch.setattr("fedmq_client.session.contact.FIRST_TIMEOUT", 0.5)
     broker.child.stop()
     clients = [client(broker, name) for name in "ab"]
     eventually(lambda: "Waiting for the broker" in caplog.text)
@@ -142,7 +142,7 @@ def test_a_refused_login_names_the_cause_and_the_fix(needs_mosquitto):
 
 
 def test_an_acl_that_hides_a_topic_is_named(needs_mosquitto, caplog, monkeypatch):
-    monkeypatch.setattr("fedmq_client.session.client.FIRST_TIMEOUT", 0.5)
+    monkeypatch.setattr("fedmq_client.session.contact.FIRST_TIMEOUT", 0.5)
     with ExitStack() as stack:
         acl = stack.enter_context(tempfile.NamedTemporaryFile("w"))
         acl.write("topic readwrite fedmq/default/up/#\n")

@@ -5,7 +5,6 @@ may have missed something it says Hello, and the Welcome tells it what to repeat
 """
 
 import logging
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -17,12 +16,13 @@ from fedmq_client.model.local_model import LocalModel
 from fedmq_client.model.replica import Replica
 from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.costs import Workload
+from fedmq_client.session.choices import Choices
+from fedmq_client.session.contact import Contact
 from fedmq_client.session.follower import Follower
 from fedmq_client.session.joined_round import JoinedRound
 from fedmq_client.session.states import MOVES, State, Trigger
 from fedmq_client.sources.interfaces import Assignment, UpdateSource
 from fedmq_client.state_store import StateStore
-from fedmq_shared.config.settings import DEFAULT_ROUNDS
 from fedmq_shared.errors import OutOfMemory, PeerError
 from fedmq_shared.protocol.events import (
     Abandon,
@@ -38,7 +38,6 @@ from fedmq_shared.protocol.events import (
     Send,
     Work,
 )
-from fedmq_shared.protocol.invitations import is_invited
 from fedmq_shared.protocol.messages import (
     PATCH,
     Ack,
@@ -64,10 +63,6 @@ from fedmq_shared.tensors.packing import unpack_tensors
 
 log = logging.getLogger("fedmq.client")
 
-FIRST_TIMEOUT, MAX_TIMEOUT = 8.0, 60.0
-MEMORY_RETRY_ROUNDS = 20
-_CAUSES = {"privacy": "the privacy budget is spent", "memory": "a step does not fit its memory"}
-
 
 class Client:
     """Turns the aggregator's messages and the passing of time into joins, skips and updates.
@@ -87,7 +82,6 @@ class Client:
     ) -> None:
         self.meter = Meter()
         self.done = False
-        self.wake_at = math.inf
         self.controller = controller
         self.last_will = Bye(instance)
         self.source = source
@@ -96,28 +90,22 @@ class Client:
         self._only_run = only_run
         self._state = States(State.IDLE, MOVES)
         self._actions: list[Action] = []
-        # The run.
+        self._contact = Contact()
+        self._choices = Choices(source, controller, self._contact, self.meter)
         self._run = last_run
-        self._announcement: Announcement | None = None
-        self._welcome: Welcome | None = None
         self._model: LocalModel | None = None
-        self._hello_timeout = FIRST_TIMEOUT
-        self._is_hello_unanswered = False
         self._collect: Collect | None = None  # as last sent
-        # Its rounds.
         self._joined: JoinedRound | None = None
-        self._last_choice: Join | Skip | None = None
-        self._decided_up_to = 0  # the last round that it chose in, or knows to be closed
-        self._lacks_memory_until = 0  # a round
         self._upload_speed: float | None = None
-        self._chose_at: float | None = None  # until the aggregator has answered
-        self._counted_bytes = 0  # of control messages, whose time has been reported
-        self._scoring_seconds = 0.0  # not yet reported
+
+    @property
+    def wake_at(self) -> float:
+        return self._contact.wake_at
 
     def handle(self, event: Event, now: float) -> list[Action]:
         match event:
             case Connected():
-                self._greet(now, FIRST_TIMEOUT)
+                self._greet(now)
             case Received(_, message, size):
                 self._receive(message, size, now)
             case Posted(value):
@@ -125,7 +113,7 @@ class Client:
             case Finished(job=Job.TRAIN):
                 self._on_trained(event)
             case Finished(result, seconds, cpu_share, Job.SCORE):
-                self._scoring_seconds += seconds * cpu_share
+                self._choices.scoring_seconds += seconds * cpu_share
                 self._state.move(Trigger.WORK_ENDED)
                 if isinstance(result, EvalResult):
                     self._send(result)
@@ -140,12 +128,13 @@ class Client:
             case Malformed(_, reason):
                 log.warning("Ignored a message from the aggregator: %s.", reason)
         if now >= self.wake_at:
-            self._on_timeout(now)
+            self._contact.repeated_hello(now)
+            self._send(self._hello())
         if self._state.current is State.IDLE:
             self._choose(now)
-        if self.follower and self._is_welcomed():
+        if self.follower and self._contact.is_welcomed:
             for message in self.follower.messages(
-                self.idle_in, self._last_choice, self.meter.total
+                self.idle_in, self._choices.last, self.meter.total
             ):
                 self._send(message)
         actions, self._actions = self._actions, []
@@ -154,22 +143,27 @@ class Client:
     @property
     def activity(self) -> str:
         """What it is doing, in a word or two."""
-        if not self._is_welcomed() or self._last_choice is None:
+        if not self._contact.is_welcomed or self._choices.last is None:
             return "waiting for a run"
         if self._joined:
             doing = "reported on" if self._joined.update else "training in"
             return f"{doing} round {self._joined.round}"
-        if isinstance(self._last_choice, Skip):
-            return f"skipped round {self._last_choice.round} ({self._last_choice.reason})"
+        if isinstance(self._choices.last, Skip):
+            return f"skipped round {self._choices.last.round} ({self._choices.last.reason})"
         return "between rounds"
 
     @property
     def idle_in(self) -> tuple[Announcement, Replica] | None:
         """While it has no work in a run: the latest announcement, and its copy of the model."""
-        if self._state.current is State.IDLE and self._is_welcomed():
-            assert self._announcement and self._model
-            return self._announcement, self._model.replica
+        if self._state.current is State.IDLE and self._contact.is_welcomed:
+            assert self._contact.announcement and self._model
+            return self._contact.announcement, self._model.replica
         return None
+
+    def workload(self, news: Announcement) -> Workload:
+        """What it would do if it joined this round."""
+        assert self._model
+        return self._choices.workload(news, self._model)
 
     def interrupt(self) -> None:
         """Make any training return early."""
@@ -192,13 +186,13 @@ class Client:
                 check_layout(self.source.layout, message)
             case Model() if self._model:
                 self._on_model(message, self._model, size, now)
-            case Ack() if self._chose_at is not None:
-                self.controller.costs.round_trip, self._chose_at = now - self._chose_at, None
+            case Ack():
+                self._choices.note_ack(now)
             case Receipt():
                 self._on_receipt(message)
             case Declined(0, reason) if reason:
                 log.warning("The run cannot take this client yet: %s.", reason)
-                self._hello_timeout = MAX_TIMEOUT
+                self._contact.back_off()
             case Declined(round_):
                 self.source.settle(round_, None)
                 if self._joined and self._joined.round == round_:
@@ -208,9 +202,13 @@ class Client:
 
     # Finding the run.
 
-    def _greet(self, now: float, timeout: float) -> None:
+    def _greet(self, now: float) -> None:
+        self._send(self._hello())
+        self._contact.said_hello(now)
+
+    def _hello(self) -> Hello:
         source = self.source
-        hello = Hello(
+        return Hello(
             self.last_will.instance,
             source.layout.digest,
             source.examples,
@@ -219,36 +217,24 @@ class Client:
             (PATCH, *source.capabilities),
             source.spent_epsilon,
         )
-        self._send(hello)
-        self._is_hello_unanswered = True
-        self._hello_timeout, self.wake_at = timeout, now + timeout
-
-    def _on_timeout(self, now: float) -> None:
-        if self._is_hello_unanswered and self._hello_timeout == FIRST_TIMEOUT:
-            log.warning(
-                "Waiting for the aggregator. If it is running, check that both sides use the "
-                "same --federation, and that the broker's ACL lets this name use its topics."
-            )
-        self._greet(now, min(2 * self._hello_timeout, MAX_TIMEOUT))
 
     def _on_announcement(self, news: Announcement, now: float) -> None:
         check_run(news.run, self._only_run)
-        last = self._announcement
-        if last and last.run == news.run and (news.epoch, news.round) < (last.epoch, last.round):
+        last = self._contact.announcement
+        if not self._contact.take_announcement(news):
             return
-        self._announcement = news
         if news.run == self._run:
             self.source.hear(news)
         if news.phase == "finished":
             self._on_run_finished(news)
-        elif not self._is_welcomed():
+        elif not self._contact.is_welcomed:
             is_new_epoch = last is None or (last.run, last.epoch) != (news.run, news.epoch)
-            if is_new_epoch or not self._is_hello_unanswered:
-                self._greet(now, FIRST_TIMEOUT)
+            if is_new_epoch or not self._contact.is_hello_unanswered:
+                self._greet(now)
         elif self._state.current is State.AWAITING_RECEIPT:  # which is then overdue
-            self.wake_at = min(self.wake_at, now + self._hello_timeout)
-        elif isinstance(self._last_choice, Skip) and self._last_choice.round == news.round:
-            self._send(self._last_choice)
+            self._contact.expect_overdue_answer(now)
+        elif isinstance(self._choices.last, Skip) and self._choices.last.round == news.round:
+            self._send(self._choices.last)
 
     def _on_run_finished(self, notice: Announcement) -> None:
         if notice.run == self._run:  # or else it is retained from a run that we had no part in
@@ -256,17 +242,11 @@ class Client:
             self._store.save("run", {})
             self.done = True
 
-    def _is_welcomed(self) -> bool:
-        """Whether the aggregator that made the latest announcement has welcomed us."""
-        news, welcome = self._announcement, self._welcome
-        return bool(news and welcome and (welcome.run, welcome.epoch) == (news.run, news.epoch))
-
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         check_run(welcome.run, self._only_run)
-        last = self._welcome
-        if last and last.run == welcome.run and welcome.epoch < last.epoch:
+        last = self._contact.welcome
+        if not self._contact.take_welcome(welcome):
             return
-        self._welcome, self._is_hello_unanswered, self.wake_at = welcome, False, math.inf
         if last is None or last.run != welcome.run:
             self._enter_run(welcome, now)
         self.controller.follow(welcome.policy)
@@ -275,9 +255,9 @@ class Client:
             self.follower.start_over()
         self._ask_for_final_model()
         if self._joined is None:
-            self._hello_timeout = FIRST_TIMEOUT
-            if isinstance(self._last_choice, Skip):
-                self._send(self._last_choice)
+            self._contact.clear_timeout()
+            if isinstance(self._choices.last, Skip):
+                self._send(self._choices.last)
         elif self._state.current is State.FETCHING:
             self._ask_for_model(self._joined, now)
         elif self._state.allows(Trigger.UPDATE_LOST) and welcome.holding != self._joined.round:
@@ -288,7 +268,7 @@ class Client:
         source = self.source
         self.interrupt()
         self._leave_round()
-        self._last_choice, self._decided_up_to, self._lacks_memory_until = None, 0, 0
+        self._choices.enter_run()
         self._run = welcome.run
         self.controller.enter_run()
         self._store.save("run", {"id": np.frombuffer(welcome.run, np.uint8)})
@@ -297,14 +277,14 @@ class Client:
         if source.is_private:
             self.controller.hide_classes()
         log.info("Joined the federation with %d examples.", source.examples)
-        if self._announcement and self._announcement.run == welcome.run:
-            source.hear(self._announcement)
+        news = self._contact.announcement
+        if news and news.run == welcome.run:
+            source.hear(news)
         if unsent:
             announcement, version, work = unsent
             self._state.move(Trigger.RESUMED)
-            self._last_choice = join = Join(announcement.round, None)
+            join = self._choices.resume(announcement.round)
             self._joined = JoinedRound(announcement, join, now, version)
-            self._decided_up_to = announcement.round
             self._start(work)
 
     def _ask_for_final_model(self) -> None:
@@ -326,75 +306,22 @@ class Client:
     # One round, in the order of its steps.
 
     def _choose(self, now: float) -> None:
-        news = self._announcement
-        if not (news and self._is_welcomed()):
+        news = self._contact.announcement
+        if not (news and self._contact.is_welcomed and self._choices.is_due(news)):
             return
-        if news.phase != "open" or news.round <= self._decided_up_to:
-            return
-        if not is_invited(self.controller.name, news):
-            return
-        self._decided_up_to = news.round
-        workload = self.workload(news)
-        choice = self._choice_in(news, workload)._replace(seconds=self._unreported_seconds())
-        self._last_choice, self._chose_at = choice, now
+        assert self._model
+        choice, workload = self._choices.choose(news, self._model, now)
         if isinstance(choice, Join):
             self._state.move(Trigger.JOINED)
-            if choice.is_short:
-                workload = workload.shortened(news.terms.short_work)
             self._joined = JoinedRound(news, choice, now, workload=workload)
-            self.wake_at = now + self._hello_timeout
-        else:
-            cause = _CAUSES.get(choice.reason, choice.reason)
-            log.info("Round %d: skipped (%s).", news.round, cause)
+            self._contact.expect_answer(now)
         self._send(choice)
-
-    def workload(self, news: Announcement) -> Workload:
-        """What it would do if it joined this round."""
-        assert self._model
-        rounds_left, load = self._rounds_left(news), self.controller.sensors().load
-        size = self._model.estimated_bytes(news)
-        return self.controller.costs.workload(
-            size, load, news.time_limit, self.source.least_work, rounds_left
-        )
-
-    def _unreported_seconds(self) -> float:
-        """The time since the last choice that went on control messages, and on scoring."""
-        control_bytes = self.meter.total - self.meter.payload_bytes
-        transfer = self.controller.costs.transfer_seconds(control_bytes - self._counted_bytes)
-        seconds = transfer + self._scoring_seconds
-        self._counted_bytes, self._scoring_seconds = control_bytes, 0.0
-        return seconds
-
-    def _choice_in(self, news: Announcement, workload: Workload) -> Join | Skip:
-        assert self._model and self._welcome
-        if news.round < self._lacks_memory_until:
-            return Skip(news.round, "memory")
-        prospects = self.source.prospects(news, self._rounds_left(news))
-        if not prospects.privacy_left:
-            return Skip(news.round, "privacy")
-        if not prospects.can_augment:
-            news = news._replace(fedfa_advantage=None)
-        have, frozen = self._model.replica.version, self._model.replica.frozen_digest
-        choice = self.controller.choose(
-            news, have, self.meter.total, workload, prospects.privacy_left
-        )
-        if isinstance(choice, Join):
-            is_required = self._welcome.config.augment != "none" and prospects.can_augment
-            return choice._replace(augmented=choice.augmented or is_required, frozen=frozen)
-        if news.evaluate and prospects.can_score and choice.reason == "policy":
-            return choice._replace(evaluates=True, have=have, frozen=frozen)
-        return choice
-
-    def _rounds_left(self, news: Announcement) -> int:
-        assert self._welcome
-        rounds = self._welcome.rounds
-        return max(1, rounds - news.round + 1) if rounds else DEFAULT_ROUNDS
 
     def _ask_for_model(self, joined: JoinedRound, now: float) -> None:
         assert self._model
         replica = self._model.replica
         self._send(joined.join._replace(have=replica.version, frozen=replica.frozen_digest))
-        self.wake_at = now + self._hello_timeout
+        self._contact.expect_answer(now)
 
     def _on_model(self, model: Model, local: LocalModel, size: int, now: float) -> None:
         try:
@@ -404,7 +331,7 @@ class Client:
         if self._state.current is State.FETCHING:
             self._on_model_to_train(model, size, now)
         elif self._state.current is State.IDLE:
-            self._scoring_seconds += self.controller.costs.transfer_seconds(size)
+            self._choices.scoring_seconds += self.controller.costs.transfer_seconds(size)
             self._on_model_to_score(model)
         self._ask_for_final_model()
 
@@ -429,16 +356,16 @@ class Client:
         )
         self._state.move(Trigger.GOT_MODEL)
         self._model.cancelled.clear()
-        self._start(self.source.train(assignment, self._rounds_left(news)))
+        self._start(self.source.train(assignment, self._contact.rounds_left(news)))
         joined.version, joined.bytes_down = model.version, size
         joined.fetch_seconds = now - joined.joined_at
-        self._clear_timeout()
+        self._contact.clear_timeout()
 
     def _on_model_to_score(self, model: Model) -> None:
         """Take a model that it asked for: to score it in a round that it skips, or to follow."""
-        skip, news, follower = self._last_choice, self._announcement, self.follower
+        skip, news, follower = self._choices.last, self._contact.announcement, self.follower
         if isinstance(skip, Skip) and skip.evaluates and skip.round == model.round:
-            self._last_choice = skip._replace(evaluates=False, have=None)
+            self._choices.last = skip._replace(evaluates=False, have=None)
             use: Callable[..., object] = partial(self.source.score, round_=model.round)
         elif follower and news and not model.round:
             use = partial(follower.source.adopt, round_=news.round - 1)
@@ -478,14 +405,14 @@ class Client:
         cause = type(error).__name__
         log.error("Round %d: training failed with %s: %s", joined.round, cause, error)
         if isinstance(error, OutOfMemory):
-            self._lacks_memory_until = joined.round + MEMORY_RETRY_ROUNDS
+            self._choices.note_out_of_memory(joined.round)
         # An error's text may quote the data, and under privacy even its type may tell of it.
         self._send(Failure(joined.round, "an error" if self.source.is_private else cause[:500]))
         self._leave_round()
 
     def _upload(self, joined: JoinedRound) -> None:
         assert joined.update
-        news = self._announcement or joined.announcement
+        news = self._contact.announcement or joined.announcement
         self._actions.append(Send(AGGREGATOR, joined.update, news.metered))
 
     def _on_receipt(self, receipt: Receipt) -> None:
@@ -500,7 +427,7 @@ class Client:
             self._model.error_feedback.settle(receipt.verdict)
             if receipt.verdict != "expired":
                 self.controller.learn(outcome, joined.update.telemetry.work)
-        self._decided_up_to = max(self._decided_up_to, receipt.closed)
+        self._choices.note_closed(receipt.closed)
         verdict = receipt.verdict + (f" ({receipt.reason})" if receipt.reason else "")
         log.info("Round %d: update %s, paid %.3f.", receipt.round, verdict, outcome.pay)
         self._leave_round()
@@ -510,11 +437,7 @@ class Client:
             self._state.move(Trigger.RELEASED)
         self._joined = None
         self._actions.append(Abandon(AGGREGATOR))
-        self._clear_timeout()
-
-    def _clear_timeout(self) -> None:
-        if not self._is_hello_unanswered:
-            self._hello_timeout, self.wake_at = FIRST_TIMEOUT, math.inf
+        self._contact.clear_timeout()
 
     def _start(self, work: Work | None) -> None:
         if work:
