@@ -15,3 +15,7 @@ class PeerError(FedmqError):
 
 class OutOfMemory(FedmqError):
     """A step would not fit this device's memory. The trainer can still be used."""
+
+
+class Terminated(BaseException):
+    """A command got SIGTERM. Like `KeyboardInterrupt`, it passes every `except Exception`."""

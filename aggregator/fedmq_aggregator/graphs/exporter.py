@@ -37,7 +37,7 @@ def export_graphs(task: Task, sample: Dataset, config: TrainConfig, *, fedfa: bo
 
     With `fedfa` it has a graph for FedFA too, if the model has stages for it.
     """
-    if task.step or task.optimizer or task.optimiser:
+    if task.has_own_training:
         raise ExportError(f"it has Task.{'step' if task.step else 'optimizer'}, which is Python")
     if config.batch_size > MAX_BATCH_SIZE:
         raise ExportError(f"its batch size is over {MAX_BATCH_SIZE}")

@@ -33,7 +33,7 @@ log = logging.getLogger("fedmq")
 
 _EXIT_SECONDS = 10.0
 _KILLED = {128 + signal.SIGTERM, 128 + 9}
-_INTERRUPTED = "Aborted!"  # what a client says when a signal has made it stop cleanly
+_INTERRUPTED = "Aborted!"  # what a client says when SIGINT has made it stop cleanly
 
 
 class ClientProcesses:

@@ -49,7 +49,7 @@ from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import pack_recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import is_factory
-from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.errors import FedmqError, InputError, Terminated
 from fedmq_shared.model_files import GRAPH_FILE, save_description, save_graph
 from fedmq_shared.protocol.events import Posted
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
@@ -248,7 +248,7 @@ def open_aggregator(
         _add_displays(stack, server, spec)
         try:
             yield server
-        except (KeyboardInterrupt, PlugInError):
+        except (KeyboardInterrupt, Terminated, PlugInError):
             server.run.abort()
             server.results.finish()
             raise

@@ -46,7 +46,7 @@ class TorchBackend:
         if request.config.proximal:
             self.anchor = TensorVector([tensor.detach().clone() for tensor in network.trained])
         self.own_optimizer = None
-        if network.task.optimizer or network.task.optimiser or network.task.step:
+        if network.task.has_own_training:
             self.own_optimizer = OwnOptimizer(network, self.anchor, request)
         if request.private:
             from fedmq_client.torch.private import ExampleGradients  # it needs the privacy extra

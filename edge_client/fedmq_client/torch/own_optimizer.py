@@ -26,7 +26,7 @@ class OwnOptimizer:
         self._parameters = network.trained
         self._anchor = anchor
         self._weight_decay, self._proximal = config.weight_decay, config.proximal
-        if make := network.task.optimizer or network.task.optimiser:
+        if make := network.task.own_optimizer:
             self.optimizer = make(network.trained, rate)
         else:  # for the task's step, which calls it as PyTorch's
             self.optimizer = torch.optim.SGD(

@@ -88,12 +88,12 @@ class TorchTrainer(LocalTrainer):
 
     def _warn_of_unused_settings(self, config: TrainConfig) -> None:
         task = self._task
-        if (task.optimizer or task.optimiser) and config.momentum:
+        if task.own_optimizer and config.momentum:
             warn_once(
                 f"Task's optimizer replaces SGD, so momentum={config.momentum:g} and gradient "
                 "clipping do not apply. Set momentum=0 to silence this."
             )
-        if (task.optimizer or task.optimiser or task.step) and config.optimizer != "sgd":
+        if task.has_own_training and config.optimizer != "sgd":
             warn_once(
                 f"Task has its own optimizer or step, so {config.optimizer} is not used. "
                 'Set optimizer="sgd" to silence this.'

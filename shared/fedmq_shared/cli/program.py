@@ -7,7 +7,7 @@ import sys
 import click
 
 from fedmq_shared.cli import logs
-from fedmq_shared.errors import FedmqError, InputError
+from fedmq_shared.errors import FedmqError, InputError, Terminated
 from fedmq_shared.machine import keep_freed_memory
 
 
@@ -21,10 +21,12 @@ def run_program(command: click.Command, name: str, arguments: list[str] | None =
     except FedmqError as error:
         logs.log.error("Error: %s", error)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Terminated:
+        sys.exit(128 + signal.SIGTERM)
 
 
 def _stop_on_signals() -> None:
-    """Make SIGTERM stop a command as Ctrl-C does, and then end the process by that signal.
+    """Make SIGTERM stop a command cleanly and quietly, and then end the process by that signal.
 
     To systemd and to a shell that means "stopped on request", where status 1 means a failure.
     """
@@ -33,7 +35,7 @@ def _stop_on_signals() -> None:
     def on_sigterm(*_: object) -> None:
         nonlocal terminated
         terminated = True
-        raise KeyboardInterrupt
+        raise Terminated
 
     def at_exit() -> None:
         if terminated:

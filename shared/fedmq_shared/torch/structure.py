@@ -24,8 +24,7 @@ _GAIN_OVER_RELU = {nn.Tanh: 2.0, nn.Sigmoid: 1 / 8}  # in variance, near 0
 
 def optimizer_for(network: TorchModel, sample: Dataset | None) -> OptimizerName:
     """Muon where no one rate of SGD serves: sequence models, adapters, and a fading signal."""
-    task = network.task
-    if task.optimizer or task.optimiser or task.step:
+    if network.task.has_own_training:
         return "sgd"
     is_sequential = any(isinstance(layer, _SEQUENCE_LAYERS) for layer in network.module.modules())
     if is_sequential or _has_adapter(network) or _signal_kept(network, sample) < MIN_SIGNAL:

@@ -43,3 +43,13 @@ class Task:
     def __post_init__(self) -> None:
         if self.optimizer and self.optimiser:
             raise InputError("Task got both optimizer and optimiser, which are one. Give either.")
+
+    @property
+    def own_optimizer(self) -> Callable[[list[Tensor], float], Optimizer] | None:
+        """`optimizer`, in either spelling."""
+        return self.optimizer or self.optimiser
+
+    @property
+    def has_own_training(self) -> bool:
+        """Whether its own optimizer or step takes the place of `--optimizer`."""
+        return bool(self.own_optimizer or self.step)

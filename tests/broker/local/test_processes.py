@@ -1,5 +1,6 @@
 """The private broker and its fellow child processes."""
 
+import json
 import signal
 import subprocess
 from dataclasses import replace
@@ -68,8 +69,11 @@ def test_a_run_outlives_its_killed_watchdogs_and_stops_cleanly_on_sigterm(tmp_pa
         eventually(lambda: len(entries(tmp_path)) > paid + 1)
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+        said = process.communicate(timeout=60)[1]
+    assert "Traceback" not in said and "Aborted" not in said
     assert process.returncode == -signal.SIGTERM  # which systemd counts as success
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["rounds"][-1]["round"] >= entries(tmp_path)[-1].round  # nothing is left out
     assert len(family) == 4 and all(map(is_gone, family))
 
 

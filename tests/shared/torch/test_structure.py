@@ -131,11 +131,13 @@ def test_the_presets_keep_sgd():
     ("task", "chosen", "other"), [(LINEAR, "sgd", "muon"), (Task(normed), "muon", "sgd")]
 )
 def test_clients_train_with_what_auto_chose(task, chosen, other):
-    auto, same, different = (
-        nn.utils.parameters_to_vector(
-            tiny(2, task, rounds=2, policy="always", optimizer=name).simulate().model.parameters()
-        )
+    results = [
+        tiny(2, task, rounds=2, policy="always", optimizer=name).simulate()
         for name in ("auto", chosen, other)
+    ]
+    assert [each.summary["optimizer"] for each in results] == [chosen, chosen, other]
+    auto, same, different = (
+        nn.utils.parameters_to_vector(each.model.parameters()) for each in results
     )
     assert auto.equal(same) and not auto.equal(different)
 

@@ -66,6 +66,8 @@ class ResultFiles:
         self._keeps_graph = settings.out is not None and is_own_code(settings.model)
         self._save_graph(run.model.reported)  # now, so that a run that is killed has one
         self._described["kinds"] = {k: kind for k, kind in spec.kinds.items() if kind != "honest"}
+        optimizer = "task" if spec.task.has_own_training else settings.config.optimizer
+        self._described["optimizer"] = optimizer
         database = run.store.database  # so that a page can name the first round's score
         summary.save_scores(database, summary.read_scores(database) | self._described)
 
