@@ -92,7 +92,7 @@ def export(run: Path, form: str | None, out: Path | None, model: str | None) -> 
     Example: fedmq export runs/lab --out lab.onnx
     """
     from fedmq.models import saved
-    from fedmq.models.export import export
+    from fedmq.models.exporting.export import export
 
     if form == "graph":
         if out:

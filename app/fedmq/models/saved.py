@@ -58,7 +58,7 @@ def load_predictor(folder: Path, model: str | None) -> Predictor:
 
 def add_graph(folder: Path, model: str | None) -> None:
     """Store the graph with which a folder predicts without PyTorch."""
-    from fedmq.models.storing import checked_graph
+    from fedmq.models.exporting.storing import checked_graph
 
     tensors, schema, _ = model_files.load_model(folder)
     if not (name := model or _known_model(folder)):
@@ -104,7 +104,7 @@ def _known_model(folder: Path) -> str | None:
 
 
 def _from_graph(folder: Path, tensors: Tensors, schema: Schema) -> Deployed:
-    from fedmq.models.stored_graph import StoredGraph
+    from fedmq.models.exporting.stored_graph import StoredGraph
 
     file = folder / GRAPH_FILE
     fix = (

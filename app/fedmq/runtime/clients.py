@@ -47,7 +47,7 @@ def _named_trainer(
     def make_graph(tensors: Tensors) -> bytes | None:
         if not (schema and (settings.predictions or is_own_code(settings.model))):
             return None
-        from fedmq.models.storing import checked_graph
+        from fedmq.models.exporting.storing import checked_graph
 
         return checked_graph(task.model, schema, tensors)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedmq import Task
 from fedmq.models.built_in import BUILT_IN
-from fedmq.models.stored_graph import StoredGraph
+from fedmq.models.exporting.stored_graph import StoredGraph
 from fedmq_aggregator.graphs import ExportError, export_graphs, operators, tracing
 from fedmq_client.onnx.trainer import OnnxTrainer
 from fedmq_client.torch.trainer import TorchTrainer

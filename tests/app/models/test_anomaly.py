@@ -7,7 +7,7 @@ from support import same_weights
 
 from fedmq.local.federation import Federation
 from fedmq.models import saved
-from fedmq.models.export import export
+from fedmq.models.exporting.export import export
 from fedmq_shared import anomaly
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.prediction.files import predictions

@@ -14,7 +14,7 @@ from torch import nn
 
 import fedmq
 from fedmq.local.federation import Federation
-from fedmq.models.export import export
+from fedmq.models.exporting.export import export
 from fedmq.models.registry import named_task
 from fedmq.models.saved import load_deployed, load_predictor
 from fedmq_client.own_model.learner import hold_out

@@ -6,7 +6,7 @@ import pytest
 from support import cli
 
 from fedmq.local.federation import Federation
-from fedmq.models.export import export
+from fedmq.models.exporting.export import export
 from fedmq.models.saved import load_deployed, load_predictor
 from fedmq_aggregator.graphs.exporter import export_graphs
 from fedmq_shared.config.loading import resolve

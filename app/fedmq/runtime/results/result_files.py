@@ -129,7 +129,7 @@ class ResultFiles:
         """Store a user's own model as a graph, which is checked on these weights."""
         if not (self._keeps_graph and self._spec.schema):
             return
-        from fedmq.models.storing import checked_graph
+        from fedmq.models.exporting.storing import checked_graph
 
         tensors = self._run.model.layout.tensors_of(weights)
         graph = checked_graph(self._spec.task.model, self._spec.schema, tensors)

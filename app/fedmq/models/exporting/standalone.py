@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import compose, helper, numpy_helper
 
-from fedmq.models.stored_graph import StoredGraph
+from fedmq.models.exporting.stored_graph import StoredGraph
 from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.packing import Array
 

@@ -5,10 +5,10 @@ import logging
 import numpy as np
 import torch
 
-from fedmq.models.comparison import compare, first_line
 from fedmq.models.deployed import Deployed, deploy, restore
+from fedmq.models.exporting.comparison import compare, first_line
+from fedmq.models.exporting.stored_graph import StoredGraph, graph_of
 from fedmq.models.registry import Factory
-from fedmq.models.stored_graph import StoredGraph, graph_of
 from fedmq_shared.schema import Schema
 from fedmq_shared.tensors.packing import Tensors
 from fedmq_shared.torch.process import all_seeded

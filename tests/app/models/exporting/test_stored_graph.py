@@ -16,9 +16,9 @@ from stored import output_of, working_copies
 
 from fedmq import InputError
 from fedmq.local.federation import Federation
-from fedmq.models.export import export
+from fedmq.models.exporting.export import export
+from fedmq.models.exporting.stored_graph import graph_of
 from fedmq.models.saved import load_deployed
-from fedmq.models.stored_graph import graph_of
 from fedmq_shared.config.loading import resolve
 
 NET = """

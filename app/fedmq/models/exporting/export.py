@@ -13,10 +13,10 @@ import torch
 from onnx import ModelProto
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fedmq.models.comparison import compare, first_line
 from fedmq.models.deployed import Deployed
-from fedmq.models.standalone import standalone
-from fedmq.models.stored_graph import StoredGraph
+from fedmq.models.exporting.comparison import compare, first_line
+from fedmq.models.exporting.standalone import standalone
+from fedmq.models.exporting.stored_graph import StoredGraph
 from fedmq_aggregator.graphs import ExportError
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import replacing
