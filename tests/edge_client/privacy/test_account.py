@@ -193,7 +193,9 @@ def test_a_users_loss_sees_one_example_at_a_time():
 
 def test_every_field_that_leaves_a_device_has_a_ruling():
     page = (ROOT / "docs/privacy.md").read_text("utf-8")
-    rows = [line.split(" | ") for line in page.splitlines() if line.startswith("| `")]
+    rows = [
+        line.removesuffix(" |").split(" | ") for line in page.splitlines() if line.startswith("| `")
+    ]
     ruled = {
         f"{row[0].strip('|` ')}.{name.strip('`')}" for row in rows for name in row[1].split(", ")
     }
