@@ -57,8 +57,12 @@ class CompressedVector:
         if self.indices is None:
             return self.values[entries].astype(float)
         sample = np.zeros(len(entries))
-        if len(self.indices):
-            nearest = np.searchsorted(self.indices[:-1], entries)
+        if len(self.indices) < len(entries):  # the shorter list is looked up in the longer
+            nearest = entries[:-1].searchsorted(self.indices)
+            (found,) = (entries[nearest] == self.indices).nonzero()
+            sample[nearest[found]] = self.values[found]
+        else:
+            nearest = self.indices[:-1].searchsorted(entries)
             sample += self.values[nearest] * (self.indices[nearest] == entries)
         for matrix in self.factors:
             inside = slice(*np.searchsorted(entries, [matrix.span.start, matrix.span.stop]))

@@ -33,6 +33,7 @@ class StateStore:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
         self._last_hash = b""
+        self._receipts_file: Path | None = None  # once its folder is there
 
     def save(self, group: str, arrays: Tensors) -> None:
         if self.folder:
@@ -69,18 +70,19 @@ class StateStore:
             self.add_receipt(StoredReceipt(run.hex(), round_, verdict, pay, receipt.hash.hex()))
 
     def add_receipt(self, receipt: StoredReceipt) -> None:
-        if self.folder:
+        if not self.folder:
+            return
+        if not self._receipts_file:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with open(
-                self.folder / RECEIPTS_FILE, "a+b", buffering=0, opener=storage.privately
-            ) as file:
-                file.seek(max(0, file.tell() - 1))
-                is_torn = file.read(1) not in (b"", b"\n")  # by a power cut
-                file.write((b"\n" if is_torn else b"") + msgspec.json.encode(receipt) + b"\n")
-                if file.tell() > MAX_RECEIPT_BYTES:  # a later hash covers every earlier entry
-                    file.seek(-MAX_RECEIPT_BYTES // 2, os.SEEK_END)
-                    with storage.replacing(self.folder / RECEIPTS_FILE) as newer:
-                        newer.write(file.readall().partition(b"\n")[2])
+            self._receipts_file = self.folder / RECEIPTS_FILE
+        with open(self._receipts_file, "a+b", buffering=0, opener=storage.privately) as file:
+            file.seek(max(0, (size := file.tell()) - 1))
+            is_torn = file.read(1) not in (b"", b"\n")  # by a power cut
+            size += file.write((b"\n" if is_torn else b"") + msgspec.json.encode(receipt) + b"\n")
+            if size > MAX_RECEIPT_BYTES:  # a later hash covers every earlier entry
+                file.seek(-MAX_RECEIPT_BYTES // 2, os.SEEK_END)
+                with storage.replacing(self._receipts_file) as newer:
+                    newer.write(file.readall().partition(b"\n")[2])
 
 
 def read_receipts(folder: Path) -> list[StoredReceipt]:

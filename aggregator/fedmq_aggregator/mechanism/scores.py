@@ -104,12 +104,12 @@ class PeerScorer:
         with_history = samples @ _unit(known[:2]).T  # the weights, and their latest trend
         signals = np.sqrt((with_peers**2 + (with_history**2).sum(1)) / 1.5).tolist()
         is_telling = statistics.median(signals) > NOISE_SIGMAS / math.sqrt(self.size)
-        return [
-            UpdateScores(
-                None, 0.0, _explained(sample[sent], known[:, sent]), signal if is_telling else None
-            )
-            for sample, sent, signal in zip(samples, samples != 0, signals, strict=True)
-        ]
+        scores = []
+        for sample, signal in zip(samples, signals, strict=True):
+            (sent,) = (sample != 0).nonzero()
+            replay = _explained(sample[sent], known.take(sent, axis=1))
+            scores.append(UpdateScores(None, 0.0, replay, signal if is_telling else None))
+        return scores
 
 
 def _unit(rows: Array) -> Array:
@@ -121,6 +121,6 @@ def _explained(values: Array, directions: Array) -> float:
     """R² of a regression on the entries that were sent, so that sparsifying hides nothing."""
     values, directions = values.astype(float), directions.astype(float)
     along, gram = directions @ values, directions @ directions.T
-    gram[np.diag_indices(len(gram))] += _RIDGE * gram.diagonal() + 1e-300
+    gram.flat[:: len(gram) + 1] += _RIDGE * gram.diagonal() + 1e-300
     explained = along @ np.linalg.solve(gram, along)
     return float(explained / (values @ values + 1e-300))

@@ -63,17 +63,27 @@ class Weighting:
             plausible = capped
         examples = plausible if trusting else capped
         total = sum(examples)
-        weighed = [
-            replace(_weighed(update, count, total), plausible_examples=most)
-            for update, count, most in zip(updates, examples, plausible, strict=True)
-        ]
-        if not self._clip:
-            return weighed
-        # A client that is far larger than the rest takes more steps, so its update is longer.
-        slack = (max(1.0, count / max(1, median) - cap) for count in examples)
-        return [
-            self._clipped(u, buffers, CLIP_RATIO * s) for u, s in zip(weighed, slack, strict=True)
-        ]
+        weighed = []
+        for update, count, most in zip(updates, examples, plausible, strict=True):
+            # Its share of the examples, scaled up for short work, and down by √(1 + staleness).
+            claimed = count / total / math.sqrt(update.work)
+            weight, near = claimed / math.sqrt(1 + update.staleness), update.buffers
+            if self._clip:
+                # A client far larger than the rest takes more steps, so its update is longer.
+                ratio = CLIP_RATIO * max(1.0, count / max(1, median) - cap)
+                weight /= max(1.0, _full_norm(update) / (ratio * usual))
+                near = clip_drift(near, buffers, ratio * self._usual_drift)
+            weighed.append(
+                replace(
+                    update,
+                    weight=weight,
+                    buffers=near,
+                    claimed_weight=claimed,
+                    believed_examples=count,
+                    plausible_examples=most,
+                )
+            )
+        return weighed
 
     def remember(self, accepted: Sequence[ClientUpdate]) -> None:
         """A count stays plausible, though updates shorten as the model learns their data."""
@@ -85,11 +95,6 @@ class Weighting:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._usual_norm, self._usual_drift = float(state["norm"]), float(state["drift"])
         self._borne_out = dict(state.get("counts", {}))  # formats 1 and 2 have none
-
-    def _clipped(self, update: ClientUpdate, buffers: Tensors, ratio: float) -> ClientUpdate:
-        excess = max(1.0, _full_norm(update) / (ratio * (self._usual_norm or 1.0)))
-        near = clip_drift(update.buffers, buffers, ratio * self._usual_drift)
-        return replace(update, weight=update.weight / excess, buffers=near)
 
 
 def believed_examples(claimed: int, median: int, relative_norm: float, cap: float) -> float:
@@ -127,10 +132,3 @@ def _next_usual(usual: float, sizes: Sequence[float]) -> float:
 def _full_norm(update: ClientUpdate) -> float:
     """An update's norm grows with about the root of its steps, so a short one is scaled by that."""
     return update.norm / math.sqrt(update.work)
-
-
-def _weighed(update: ClientUpdate, examples: float, total: float) -> ClientUpdate:
-    """Its share of the examples, scaled up for short work, and down by √(1 + staleness)."""
-    claimed = examples / total / math.sqrt(update.work)
-    weight = claimed / math.sqrt(1 + update.staleness)
-    return replace(update, weight=weight, claimed_weight=claimed, believed_examples=examples)

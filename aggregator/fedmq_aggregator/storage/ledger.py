@@ -19,6 +19,7 @@ Row = Mapping[str, Any]
 """A row's cells by column: those of an `Entry`, and `number`, `format` and `hash`."""
 
 HASH_FORMAT = 2
+_JSON = json.JSONEncoder(separators=(",", ":"), default=repr)
 
 FIRST_COLUMNS = (
     *("round", "client", "joined", "verdict", "reason", "examples", "staleness", "share"),
@@ -81,8 +82,7 @@ def chained_hash(previous: str, row: Row) -> str:
     else:
         # Format 2: every cell that is not empty, by name.
         content = [{name: _as_whole(cells[name]) for name in sorted(cells)}]
-    text = json.dumps([previous, *content], separators=(",", ":"), default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_JSON.encode([previous, *content]).encode()).hexdigest()
 
 
 # SQLite keeps a number's value, but not always its type or the sign of zero.

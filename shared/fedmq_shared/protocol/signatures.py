@@ -89,10 +89,13 @@ def _statement(content: bytes | memoryview, federation: str) -> bytes:
     return f"fedmq/{federation}/".encode() + hashlib.sha256(content).digest()
 
 
+_public_key = lru_cache(maxsize=8)(Ed25519PublicKey.from_public_bytes)
+
+
 @lru_cache(maxsize=8)  # simulated devices all check the same announcement
 def _is_valid(key: bytes, signature: bytes, statement: bytes) -> bool:
     try:
-        Ed25519PublicKey.from_public_bytes(key).verify(signature, statement)
+        _public_key(key).verify(signature, statement)
     except (InvalidSignature, ValueError):
         return False
     return True

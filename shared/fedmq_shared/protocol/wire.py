@@ -34,6 +34,7 @@ class _Form:
 
     def __init__(self, kind: Any) -> None:
         hints = kind.__annotations__
+        self.code = _CODES[kind]
         self.bodies = [at for at, hint in enumerate(hints.values()) if hint is Body]
         self.nested_lengths = {
             at: len(option._fields)
@@ -54,12 +55,15 @@ _FORMS = {kind: _Form(kind) for kind in _CODES}
 
 
 def encode(message: Message) -> bytes:
-    values, bodies = _as_array(message), []
-    for at in _FORMS[type(message)].bodies:
+    form, values, bodies = _FORMS[type(message)], _as_array(message), []
+    for at in form.nested_lengths:
+        if at < len(values) and values[at] is not None:
+            values[at] = _as_array(values[at])
+    for at in form.bodies:
         if at < len(values):
             bodies.append(values[at])
             values[at] = len(values[at])
-    header = msgpack.packb([PROTOCOL, _CODES[type(message)], *values], use_single_float=True)
+    header = msgpack.packb([PROTOCOL, form.code, *values], use_single_float=True)
     return b"".join([header, *bodies])
 
 
@@ -70,20 +74,19 @@ def _as_array(record: Any) -> list[Any]:
         if values[-1] != default:
             break
         values.pop()
-    return [_as_array(value) if hasattr(value, "_fields") else value for value in values]
+    return values
 
 
 def decode(payload: Buffer) -> Message:
     """The message in `payload`. Its bodies are views, not copies."""
     header, rest = split_header(payload, MAX_HEADER)
-    match header:
-        case [int(version), *_] if version != PROTOCOL:
-            raise OtherProtocol(version)
-        case [int(), int(code), *fields] if code in KINDS:
-            kind = KINDS[code]
-        case _:
-            raise PeerError("the kind of message is unknown")
-    values = _checked(fields, kind)
+    version, code = (*header[:2], None, None)[:2]
+    if version != PROTOCOL and isinstance(version, int):
+        raise OtherProtocol(version)
+    if not (isinstance(version, int) and isinstance(code, int) and code in KINDS):
+        raise PeerError("the kind of message is unknown")
+    kind = KINDS[code]
+    values = _checked(header[2:], kind)
     for at in _FORMS[kind].bodies:
         length = values[at]
         if length > len(rest):
