@@ -20,7 +20,7 @@ from fedmq_shared.protocol.binary import Buffer
 
 MAX_BYTES = 2**19
 MAX_CLASSES = 1000
-TABLE_RULES = 3
+TABLE_RULES = 4
 _MAX_SPREADS = 100
 UNNAMED = ""
 """The only class of a device whose labels are classes, but that may name none of them."""
@@ -198,8 +198,8 @@ class Schema(BaseModel):
 
     @property
     def has_earlier_rules(self) -> bool:
-        """Whether this is a stored run's table, as earlier rules than today's read it."""
-        return self.kind == "table" and self.table_rules < TABLE_RULES
+        """Whether this is a stored run's table, read by rules that knew no gaps in time."""
+        return self.kind == "table" and self.table_rules < 3
 
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation, shaped to broadcast over a batch."""

@@ -26,7 +26,7 @@ def resumed(settings: Settings) -> tuple[Settings, Schema | None]:
     schema = load_schema(settings.out)
     if schema and schema.kind == "images" and settings.dataset not in NAMES:
         return settings, schema.model_copy(update={"table_rules": TABLE_RULES})  # for 16 bits
-    if schema is None or not schema.has_earlier_rules:
+    if schema is None or schema.kind != "table" or schema.table_rules >= TABLE_RULES:
         return settings, schema
     log.warning(
         "%s began under earlier rules for reading tables. It keeps its columns (%s) and goes on "

@@ -19,7 +19,8 @@ from fedmq_shared.config.settings import Data
 from fedmq_shared.data.notices import held
 from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.damage import TooFewRows
-from fedmq_shared.data.tables.messages import PAYLOAD, RECEIVED, TOPIC, device_and_name
+from fedmq_shared.data.tables.messages import PAYLOAD, RECEIVED, device_and_name
+from fedmq_shared.data.tables.objects import TOPIC
 from fedmq_shared.data.tables.rows import Excerpt
 from fedmq_shared.data.tables.series import inputs_in
 from fedmq_shared.errors import InputError

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from fedmq_shared.data.notices import Notices, held, kind_of
 from fedmq_shared.data.paths import read_records, report, table_files, tables_in
 from fedmq_shared.data.records import Coded, Records
 from fedmq_shared.data.tables.damage import CUT_SHORT
-from fedmq_shared.data.tables.rows import NO_LINE_END
+from fedmq_shared.data.tables.rows import NO_LINE_END, Unfinished
 from fedmq_shared.data.tables.series import Reading, read_tables
 from fedmq_shared.dataset import ArrayDataset, Unlabelled
 from fedmq_shared.errors import InputError
@@ -108,11 +108,11 @@ class GrowingData:
             return Reading(records, _NO_KEYS, _NO_KEYS)
         notices: Notices = []
         with held(notices):
-            reading = self._tables(files, settings)
+            reading = self._tables(map(Unfinished, files), settings)
         if any(notice.msg == NO_LINE_END for notice in notices):
             # Many files are saved without a last line end. One that adds a class is half written.
             with suppress(InputError), held([]):
-                whole = self._tables(files, settings, whole_lines=False)
+                whole = self._tables(files, settings)
                 if _classes(whole) == _classes(reading):
                     reading, notices = whole, [n for n in notices if n.msg != NO_LINE_END]
         for notice in notices:
@@ -143,7 +143,7 @@ class GrowingData:
         kind = "class" if schema.classes else kind
         if schema.kind == "table":
             fixed = {"features": self._features, "label_kind": kind}
-            return self._tables(files, self._settings.model_copy(update=fixed))
+            return self._tables(map(Unfinished, files), self._settings.model_copy(update=fixed))
         if schema.kind == "images":
             size = schema.shape[-1], schema.shape[-2]
             records = read_images(self._path, image_files(self._path), size)
@@ -151,12 +151,8 @@ class GrowingData:
             records = read_arrays(self._path, kind, labels_optional=self._labels_optional)
         return Reading(records, _NO_KEYS, _NO_KEYS)
 
-    def _tables(
-        self, files: Sequence[Path], settings: Settings, whole_lines: bool = True
-    ) -> Reading:
-        return read_tables(
-            self._path, files, settings, growing=True, whole_lines=whole_lines, step=self._step
-        )
+    def _tables(self, files: Iterable[Path], settings: Settings) -> Reading:
+        return read_tables(self._path, list(files), settings, growing=True, step=self._step)
 
     def _stamps_now(self, *, is_table: bool) -> _Stamps:
         files = [self._path]

@@ -8,6 +8,7 @@ import numpy as np
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import Partition
 from fedmq_shared.data.records import Coded, Records
+from fedmq_shared.data.tables.stretches import ranks
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import class_key
 from fedmq_shared.tensors.packing import Array
@@ -54,7 +55,7 @@ def split_records(records: Records, settings: Settings, partition: Partition) ->
     pool, test = rows[trained[rows]], np.flatnonzero(tested)
     evenly = partition.kind == "group" and records.groups is not None
     if evenly and records.groups:
-        pool = pool[np.argsort(_ranks_in_group(records.groups.codes[pool]), kind="stable")]
+        pool = pool[np.argsort(ranks(records.groups.codes[pool]), kind="stable")]
     train, spare = np.split(pool, [settings.samples or len(pool)])
     if evenly and records.blocks is None and named is None:
         test = np.concatenate([test, spare])
@@ -99,21 +100,14 @@ def _stratified_draws(records: Records, rng: np.random.Generator) -> Array:
     blocks = np.arange(len(records)) if records.blocks is None else records.blocks
     rarity, group = np.full(blocks.max() + 1, np.inf), np.zeros(blocks.max() + 1)
     if isinstance(labels := records.labels, Coded):  # a block goes by its rarest class
-        ranks = np.argsort(np.argsort(np.bincount(labels.codes), kind="stable"))
-        np.minimum.at(rarity, blocks, ranks[labels.codes])
+        by_count = np.argsort(np.argsort(np.bincount(labels.codes), kind="stable"))
+        np.minimum.at(rarity, blocks, by_count[labels.codes])
     if records.groups:
         group[blocks] = records.groups.codes
     order = np.lexsort([rng.random(len(rarity)), group, rarity])
     # The first block is for training, in case the rarest class has no other.
     draws: Array = (np.argsort(order) * _GOLDEN + 0.25) % 1
     return draws[blocks]
-
-
-def _ranks_in_group(codes: Array) -> Array:
-    order = np.argsort(codes, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-    return ranks
 
 
 def _named_test(records: Records, settings: Settings) -> Array | None:

@@ -36,7 +36,7 @@ def read_records(path: Path, settings: Settings) -> Records:
     """The examples at `path`."""
     path, labels_optional = path.expanduser(), settings.task == "anomaly"
     if files := table_files(path, settings):
-        records = read_tables(path, files, settings).records
+        records = read_tables(path, files, settings, growing=False).records
     else:
         if is_arrays(path):
             records = read_arrays(path, settings.label_kind, labels_optional=labels_optional)

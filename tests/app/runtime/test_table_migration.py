@@ -70,6 +70,17 @@ def test_a_mark_that_ends_each_line_leaves_the_class_names():
     assert schema_of(folder)["classes"] == ["sound", "worn"]
 
 
+def test_a_column_that_is_now_a_time_of_day_stays_an_input():
+    clocks = (f"{n // 6:02}{n % 6}000,{n * 7 % 11}.5,{'ab'[n % 2]}" for n in range(144))
+    Path("log.csv").write_text("a,b,x,label\n" + "".join(f"2025-03-20,{c}\n" for c in clocks))
+    run, folder = LOG | {"window": None, "partition": "iid", "out": "run"}, Path("run")
+    Federation.named(resolve(run | {"rounds": 1, "features": "b,x"})).simulate()
+    (folder / "schema.json").write_text(json.dumps(schema_of(folder) | {"table_rules": 3}))
+    Federation.named(resolve(run | {"rounds": 2})).simulate()
+    assert schema_of(folder)["columns"] == ["b", "x"] and len(summary_of(folder)["rounds"]) == 2
+    assert len(output_of("predict", folder, "log.csv").splitlines()) == 145
+
+
 def test_an_aggregator_goes_on_with_devices_that_offer_the_stored_columns(broker):
     (folder,) = working_copies("v1/columns")
     url = {"broker": str(broker.endpoint)}

@@ -116,9 +116,7 @@ class Cells:
         values = np.full(len(self.texts), np.nan)
         values[is_float & ~is_json] = list(map(float, self.texts[is_float & ~is_json]))
         for block in blocks(len(values)):  # msgspec is three times as fast as `float`
-            padded = (
-                self.texts[block].compress(is_json[block]).astype(f"S{self.texts.itemsize + 1}")
-            )
+            padded = self.texts[block][is_json[block]].astype(f"S{self.texts.itemsize + 1}")
             lines = np.maximum(bytes_of(padded), ord("\n")).data
             values[block][is_json[block]] = msgspec.json.Decoder(float).decode_lines(lines)
         return self.of_cells(values)

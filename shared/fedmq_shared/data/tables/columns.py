@@ -1,16 +1,13 @@
 """Reads one table, as its label, features, times and series."""
 
-import logging
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from fedmq_shared.config.settings import Data
-from fedmq_shared.data.tables import features, kinds, labels, long_form
+from fedmq_shared.data.notices import log
+from fedmq_shared.data.tables import features, labels, long_form, repeats
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.damage import NoLabels, is_accident, left_out
 from fedmq_shared.data.tables.glitches import glitches
@@ -19,16 +16,9 @@ from fedmq_shared.data.tables.layout import read_grid
 from fedmq_shared.data.tables.objects import TOPIC
 from fedmq_shared.data.tables.stretches import told_apart
 from fedmq_shared.data.tables.times import Times, read_times
-from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
 
-log = logging.getLogger("fedmq")
-
 _LARGEST_INPUT = 1e12  # a glitch's square must fit in 32 bits
-_SERIES_NAME = re.compile(
-    r"(device|sensor|meter|room|node|mote|station|site|topic|location|place|zone|unit|engine"
-    r"|machine|ch|channel|probe|addr|address|slave)(name|no|nr|number|id)?"
-)
 
 
 @dataclass(frozen=True)
@@ -55,32 +45,37 @@ class Table:
     is_series: bool
     lines: Array
     keys: Array
-    """A hash that stays with each row wherever the row moves, if `growing` or one of several."""
+    """A hash that stays with each row wherever the row moves, if it is `keyed`."""
+    contents: Array
+    """Likewise, a hash of what each row says, apart from its time and its number."""
 
 
 def read_table(
-    path: Path,
-    settings: Data,
-    *,
-    labelled: bool,
-    keyed: bool = False,
-    growing: bool = False,
-    whole_lines: bool = False,
+    path: Path, settings: Data, *, labelled: bool, keyed: bool = False, growing: bool = False
 ) -> Table:
     """Reads the features that the settings name, or else all measurements."""
-    grid = wide_grid(path, settings, labelled=labelled, growing=growing, whole_lines=whole_lines)
+    grid = wide_grid(path, settings, labelled=labelled, growing=growing)
     names = settings.features
     if growing and not labelled:  # a sensor that has fallen silent must not end the predictions
         names = tuple(n for n in names if grid.match(n) or grid.match(n.partition("=")[0])) or names
     label = labels.label_column(grid) if labelled else ""
-    group = _group_column(grid, needed=labelled)
-    grid = _with_devices(_readings(grid, label or next(iter(names), ""), label), group)
+    grid = _readings(grid, label or next(iter(names), ""), label)
+    grid, group = _with_devices(grid, needed=labelled)
     has_label = labels.labelled_rows(grid, label) if label else np.ones(len(grid.lines), bool)
     if not settings.has_windows:
         grid, has_label = grid.filter(has_label), has_label[has_label]
     chosen, found, times = features.sorted_columns(grid, names, label, group)
-    targets = labels.read_labels(grid, label, has_label) if label else None
     values = features.read_features(grid, chosen)
+    contents = np.zeros(0, np.uint64)
+    if labelled and (keyed or (not (np.diff(times.values) > 0).all() and times.columns)):
+        aside = {*times.columns, *(name for name in found if found[name] == features.ROW_NUMBER)}
+        contents = repeats.hashes(grid, grid.columns.keys() - aside, by_value=True)
+        kept = repeats.once_each(times.values, contents, repeats.hashes(grid, [group, TOPIC]))
+        left_out(path, grid.lines[~kept].tolist(), "copies of earlier rows")
+        grid, has_label, contents = grid.filter(kept), has_label[kept], contents[kept]
+        values = {name: each[kept] for name, each in values.items()}
+        times = times._replace(values=times.values[kept])
+    targets = labels.read_labels(grid, label, has_label) if label else None
     features.report(grid, chosen, found)
     measured = {name: values[name] for name, is_category in chosen.values() if not is_category}
     label_name = chosen[label].name if label in chosen else label
@@ -102,37 +97,27 @@ def read_table(
         {name: column.astype(np.float32) for name, column in values.items()},
         tuple(name for name, is_category in chosen.values() if is_category),
         far,
-        tuple(name for name, kind in found.items() if kind == kinds.EMPTY),
+        tuple(name for name, kind in found.items() if kind == features.EMPTY),
         label_name,
         None if targets is None else labels.with_stand_ins(targets, has_label),
         has_label,
         grid[group] if group else None,
-        _series(grid, series, times, found, measured) if settings.has_windows else series,
+        _series(grid, series, times.values, found, measured) if settings.has_windows else series,
         times,
         {name: column for name, column in grid.columns.items() if name in times.columns},
         settings.has_windows or bool(times.columns) or _has_counter(grid, found),
         grid.lines,
-        _row_keys(grid, "" if settings.horizon else label) if keyed else np.zeros(0, np.uint64),
+        repeats.row_keys(grid, "" if settings.horizon else label) if keyed else contents[:0],
+        contents,
     )
 
 
-def wide_grid(
-    path: Path, settings: Data, *, labelled: bool, growing: bool, whole_lines: bool
-) -> Grid:
+def wide_grid(path: Path, settings: Data, *, labelled: bool, growing: bool) -> Grid:
     """The file's cells, with a column for each measurement even if it has a row for each."""
     named = [*([settings.label] if labelled and settings.label else []), *settings.features]
-    grid = read_grid(path, settings, named, growing=growing, whole_lines=whole_lines)
-    if names := long_form.name_column(grid, named):
-        return long_form.widened(grid, names)
-    return grid
-
-
-def _group_column(grid: Grid, *, needed: bool) -> str:
-    if (wanted := grid.settings.group) and (needed or grid.match(wanted)):
-        return grid.find(wanted, "--group")
-    if wanted:
-        log.warning("%s has no column %r, so it is taken as one device.", grid.path.name, wanted)
-    return ""
+    grid = read_grid(path, settings, named, growing=growing)
+    names = long_form.name_column(grid, named)
+    return long_form.widened(grid, names) if names else grid
 
 
 def _readings(grid: Grid, needed: str, label: str) -> Grid:
@@ -152,23 +137,22 @@ def _readings(grid: Grid, needed: str, label: str) -> Grid:
     return grid.filter(kept)
 
 
-def _with_devices(grid: Grid, group: str) -> Grid:
-    """Without the few rows that name no device."""
-    if not group:
-        return grid
+def _with_devices(grid: Grid, *, needed: bool) -> tuple[Grid, str]:
+    """The table without the few rows that name no device, and the column of --group."""
+    if not (wanted := grid.settings.group) or not (needed or grid.match(wanted)):
+        if wanted:
+            log.warning("%s has no column %r, so it is one device.", grid.path.name, wanted)
+        return grid, ""
+    group = grid.find(wanted, "--group")
     nameless = ~grid[group].filled()
     if not is_accident(nameless.sum(), len(nameless), growing=grid.growing):
         raise grid.fault(group, nameless, "names no device. Fill the cell in.")
     left_out(grid.path, grid.lines[nameless].tolist(), "rows that name no device")
-    return grid.filter(~nameless)
+    return grid.filter(~nameless), group
 
 
 def _series(
-    grid: Grid,
-    groups: Array,
-    times: Times,
-    found: Mapping[str, str | None],
-    measured: Mapping[str, Array],
+    grid: Grid, groups: Array, times: Array, found: features.Kinds, measured: dict[str, Array]
 ) -> Array:
     """Each row's series: its group, divided by topic and by any column that tells meters apart."""
     if grid.has_keys and TOPIC in grid.columns:
@@ -176,34 +160,14 @@ def _series(
 
     def may_name_series(name: str) -> bool:
         if found[name]:
-            return found[name] in (kinds.IDENTIFIER, kinds.TEXT)
-        return not ((grid[name].rough % 1).any() or kinds.is_cyclic(name, grid[name].rough))
+            return found[name] in (features.IDENTIFIER, features.TEXT)
+        return not ((grid[name].rough % 1).any() or features.is_cyclic(name, grid[name]))
 
     others = {name: grid[name] for name in filter(may_name_series, found)}
-    naming = [name for name in others if _SERIES_NAME.fullmatch(column_key(name))]
-    return told_apart(grid.path, groups, times.values, others, measured, naming)
+    return told_apart(grid.path, groups, times, others, measured)
 
 
-def _has_counter(grid: Grid, found: Mapping[str, str | None]) -> bool:
+def _has_counter(grid: Grid, found: features.Kinds) -> bool:
     """Whether a row number or an hour shows that the rows follow one another."""
-    numeric = ((name, each.rough) for name, each in grid.columns.items() if each.is_numeric)
-    is_hourly = any(kinds.counts(each) and kinds.is_cyclic(name, each) for name, each in numeric)
-    return is_hourly or kinds.ROW_NUMBER in found.values()
-
-
-def _row_keys(grid: Grid, label: str) -> Array:
-    """A hash of each row's filled cells but its label, and of how many rows above are the same."""
-    keys = np.zeros(len(grid.lines), np.uint64)
-    for name in grid.columns.keys() - {label}:
-        salt = np.uint64(xxhash.xxh64_intdigest(column_key(name).encode()) | 1)
-        keys += _mixed(grid[name].hashes() * salt)
-    order = np.argsort(keys, kind="stable")
-    keys[order] += (np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])).view("u8")
-    return _mixed(keys)
-
-
-def _mixed(numbers: Array) -> Array:
-    """Spreads 64-bit numbers evenly, by the last steps of SplitMix64. It leaves 0 as it is."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
-    return numbers
+    cyclic = (each.rough for n, each in grid.columns.items() if features.is_cyclic(n, each))
+    return features.ROW_NUMBER in found.values() or any(map(features.counts, cyclic))

@@ -1,13 +1,11 @@
 """How much of a table may be damaged, and what is said of the lines that are left out."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.errors import InputError
-
-log = logging.getLogger("fedmq")
 
 MAX_DAMAGED = 0.05  # with more, the cause is no accident
 CUT_SHORT = "%s: the last line, %d, is cut short, and is left out."

@@ -1,6 +1,5 @@
 """Dates and times of day, as people and loggers write them."""
 
-import logging
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -8,19 +7,19 @@ from datetime import UTC, datetime
 import numpy as np
 from dateutil import parser
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.cells import Cells, blocks, bytes_of
 from fedmq_shared.data.tables.grid import Grid
+from fedmq_shared.data.tables.stretches import by_code, runs_one_way
 from fedmq_shared.errors import InputError
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 DAY = 86400
 _MONTH = r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = rf"\d[-/.年]\d\d?[-/.月]\d|\d[-/. ]+{_MONTH}[-/., ]+\d|{_MONTH}\.? +\d\d?\w*,? \d"
 _DATE_OR_TIME = (  # but no MAC address
     rf"^(?!(\w\w:){{5}}).*({_DATE}|\d:\d\d)|^\d{{8}}[T_ -]\d|^\d{{6}}[T_ -]\d{{4}}"
-    r"|^\d{4}(-(W?\d\d|\d{3})\b|_\d\d_\d\d)"
+    r"|^\d{4}(-(W?\d\d|\d{3})\b|_\d\d_\d\d)|\b(?i:date|time\w*)\(\W?\d{4}|^@\d{10}"
 )
 _CLOCK = re.compile(  # after a date in digits, its parts may have any mark between them, or none
     rb"(?:^(?:\d{8}[T_ -]?|\d{6}[T_ -])(?=(?:\d\d){2,3}(?:\d{3})?(?!\d))|^\d{4}:\d\d:\d\d "
@@ -29,6 +28,7 @@ _CLOCK = re.compile(  # after a date in digits, its parts may have any mark betw
     rb"(?: ?(?P<half>[AaPp])\.?[Mm]\.?)?"
 )
 _NO_CLOCK = "~"
+_WRAPPED = re.compile(r"(?:(?i:date|time\w*)\(|^@)(-?\d+)(?![\d,])")  # an offset after it is a note
 _NUMBERED_DATE = re.compile(r"(?<![\d:])(\d\d?)([-/.]|(?=\d{4}[T_ -]~))(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _ORDERS = {"day-first": (4, 3, 1), "month-first": (4, 1, 3), "year-first": (1, 3, 4)}
 _ASIDES = re.compile(r"^\[|\]$|(?<=.)(\(.*?\)|\[.*\])| ?(GMT|UTC)| [A-Z]{1,3}T\b")
@@ -55,22 +55,15 @@ def written(grid: Grid, name: str, order: str | None) -> tuple[Array, Array]:
         # Days that follow no order and have no time of day, such as birthdays, are not a log's.
         by_row = (cells.of_cells(days.of_cells(each)) for each in readings.values())
         is_log = bool(np.isfinite(seconds).any()) or any(map(runs_one_way, by_row))
-        order = _likeliest(grid, name, readings, is_dotted=numbered[2] == ".", is_log=is_log)
+        order = _likeliest(grid, name, readings, numbered[2], is_log)
     return cells.of_cells(days.of_cells(readings[order or orders[0]])), cells.of_cells(seconds)
-
-
-def runs_one_way(values: Array) -> bool:
-    steps = np.diff(values)
-    rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
-    return bool(max(rises, falls) > 9 * min(rises, falls))
 
 
 def _without_clock(cells: Cells) -> tuple[Cells, Array]:
     """The texts with their clocks struck out, which leaves few for the library, and the seconds."""
     texts, shapes = cells.texts.copy(), cells.shapes
     codes, seconds = bytes_of(texts), np.full(len(texts), np.nan)
-    by_shape = np.split(np.argsort(shapes.codes, kind="stable"), np.cumsum(shapes.counts()))
-    for shape, alike in zip(shapes.texts.tolist(), by_shape, strict=False):
+    for shape, alike in zip(shapes.texts.tolist(), by_code(shapes.codes), strict=True):
         if not (clock := _CLOCK.search(shape)):
             continue
         for rows in (alike[block] for block in blocks(len(alike))):
@@ -89,6 +82,8 @@ def _without_clock(cells: Cells) -> tuple[Cells, Array]:
 
 def _day(text: str, order: str) -> float:
     """The Unix time at which a text's day begins, or NaN. Without an offset, it is in UTC."""
+    if wrapped := _WRAPPED.search(text):  # as in /Date(1700000000000+0100)/
+        return float(wrapped[1]) / (1 if len(wrapped[1]) == 10 else 1000)
     text = re.sub(r"(\d{4})[_:年](\d\d?)[_:月](\d\d?)日?", r"\1-\2-\3", _ASIDES.sub("", text))
     if date := _NUMBERED_DATE.search(text):
         year, month, day = date.group(*_ORDERS[order])
@@ -112,15 +107,13 @@ def _spelled(text: str) -> datetime:
     return parser.parse(text, default=datetime(2000, 1, 1), tzinfos=lambda _, offset: offset or 0)
 
 
-def _likeliest(
-    grid: Grid, name: str, readings: dict[str, Array], *, is_dotted: bool, is_log: bool
-) -> str:
+def _likeliest(grid: Grid, name: str, readings: dict[str, Array], mark: str, is_log: bool) -> str:
     """The order of day, month and year in which most dates exist, and follow most closely."""
     most = max(np.isfinite(days).sum() for days in readings.values())
     leaps = {
         order: np.diff(np.unique(days[np.isfinite(days)])).max(initial=0)
         for order, days in readings.items()
-        if np.isfinite(days).sum() == most and not (is_dotted and order == "month-first")
+        if np.isfinite(days).sum() == most and not (mark == "." and order == "month-first")
     }
     best, *others = sorted(leaps, key=leaps.__getitem__) or ["month-first"]
     if not others or not leaps[best]:

@@ -1,24 +1,29 @@
-"""Chooses a table's features, reads them, and says which columns are left out."""
+"""Chooses a table's features, reads them, and says why the other columns are left out."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fedmq_shared.data.tables import kinds
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.dates import is_written_time
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.long_form import mixed_measurements
+from fedmq_shared.data.tables.numbers import Column
 from fedmq_shared.data.tables.times import Times, read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key, in_order
 from fedmq_shared.tensors.packing import Array
 
-log = logging.getLogger("fedmq")
-
 MAX_WORDS = 50
+EMPTY, IDENTIFIER, LIST, TEXT = "empty", "an identifier", "a list", "text"
+ROW_NUMBER = "a row number"
+IDENTIFIER_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
+_COUNTER_NAME = re.compile(r"#|index|idx|row(name|number)?s?|seq|nr|unnamed:\d+")
+_LIST = r"^(\d{3}([,. ]\d{3}){2,}|\d\d?([,. ]\d{3}){4,})$"  # such as 204,204,205
+
+Kinds = dict[str, str | None]  # why each column is no measurement, if it is none
 
 
 class Feature(NamedTuple):
@@ -31,7 +36,7 @@ class Feature(NamedTuple):
 
 def sorted_columns(
     grid: Grid, names: Sequence[str], label: str, group: str
-) -> tuple[dict[str, Feature], dict[str, str | None], Times]:
+) -> tuple[dict[str, Feature], Kinds, Times]:
     """The features by column, the kind of each column that no setting names, and the times."""
     chosen, settings = _named(grid, names), grid.settings
     if label in chosen and not settings.horizon:
@@ -41,7 +46,7 @@ def sorted_columns(
         )
     taken = [label or grid.match(settings.label), group, *chosen]
     times = read_times(grid, taken)
-    found = {name: kinds.kind_of(grid, name, times) for name in grid.columns if name not in taken}
+    found = {name: kind_of(grid, name, times) for name in grid.columns if name not in taken}
     if not chosen:
         chosen = {name: Feature(name) for name, kind in found.items() if not kind}
         if message := mixed_measurements(grid, [*taken, *chosen]):
@@ -57,6 +62,38 @@ def sorted_columns(
         fix = "Rename one, or leave them out with --features."
         raise InputError(f"{grid.path} has more than one column called {min(twice)!r}. {fix}")
     return chosen, found, times
+
+
+def kind_of(grid: Grid, name: str, times: Times) -> str | None:
+    """Why a column is no measurement, if it is none."""
+    column, key = grid[name], column_key(name)
+    if name in times.columns:
+        return None if name == times.hour else "a timestamp"
+    if column.is_empty or not column.is_numeric:
+        return EMPTY if column.is_empty else TEXT
+    if _COUNTER_NAME.fullmatch(key) or (counts(column.rough) and not is_cyclic(name, column)):
+        return ROW_NUMBER
+    is_nameless = name == "column 1" and grid.settings.header
+    is_numbering = key in ("table", "series") and not (column.rough % 1).any()
+    is_serial = column.looks_like(r"^\d{16,}$").all()  # no sensor has so many digits
+    if IDENTIFIER_NAME.search(name) or is_nameless or is_numbering or is_serial:
+        return IDENTIFIER
+    return LIST if (column.looks_like(_LIST) | column.no_reading).all() else None
+
+
+def counts(values: Array) -> bool:
+    """Whether nearly every value is one more than the last, or nearly every one is one less."""
+    steps = np.diff(values)
+    most = max(np.count_nonzero(steps == 1), np.count_nonzero(steps == -1))
+    return len(values) > 4 and bool(most > 0.9 * len(steps))
+
+
+def is_cyclic(name: str, column: Column) -> bool:
+    """Whether a column of whole numbers is the hour or the month, which come round."""
+    least, most = np.fmin.reduce(values := column.rough), np.fmax.reduce(values)
+    if re.fullmatch("month|mon?|mm|hour|hr|hh|hourofday", column_key(name)):
+        return bool(most <= 24)
+    return bool(least in (0, 1) and most - least == 23 and (np.abs(np.diff(values)) == 23).any())
 
 
 def _named(grid: Grid, names: Sequence[str]) -> dict[str, Feature]:
@@ -112,7 +149,7 @@ def _one_hot(grid: Grid, name: str) -> dict[str, Array]:
     return {alike[0]: column.where(alike.__contains__) for alike in spellings.values()}
 
 
-def report(grid: Grid, chosen: Mapping[str, Feature], found: Mapping[str, str | None]) -> None:
+def report(grid: Grid, chosen: Mapping[str, Feature], found: Kinds) -> None:
     file = grid.path.name
     names = (f"{name} (a category)" if is_words else name for name, is_words in chosen.values())
     log.info("%s: %d rows. Features: %s.", file, len(grid.lines), ", ".join(names))
@@ -121,9 +158,9 @@ def report(grid: Grid, chosen: Mapping[str, Feature], found: Mapping[str, str | 
         note = "%s: left out: %s. --features can name any that holds numbers or a few words."
         log.info(note, file, listed)
     for name, reason in unused.items():
-        if reason == kinds.LIST:
+        if reason == LIST:
             why = "%r looks like a list. If it is one number, name it in --features."
-        elif reason == kinds.TEXT and grid[name].has_units:
+        elif reason == TEXT and grid[name].has_units:
             why = "its numbers have text beside them, as in %r. Remove the text to use it."
         else:
             continue

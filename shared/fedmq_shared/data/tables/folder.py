@@ -1,50 +1,34 @@
 """Reads several tables as one: their common columns, and each row once."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from fedmq_shared.config.settings import Data
-from fedmq_shared.data.notices import Notices, held, say_once
+from fedmq_shared.data.notices import Notices, held, log, say_once
 from fedmq_shared.data.records import Coded, Records, check_size
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.damage import NoLabels, NoRows
 from fedmq_shared.data.tables.labels import classes_or_numbers, coded, most_classes
+from fedmq_shared.data.tables.repeats import once_in_all
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import all_columns, category_of, class_key, each_once, places_in, short_key
 from fedmq_shared.tensors.packing import Array
 
-log = logging.getLogger("fedmq")
 
-
-class Combined(NamedTuple):
-    """The rows of all tables, one under another."""
-
-    records: Records
-    series: Array
-    times: Array
-    has_label: Array
-    keys: Array
-
-
-def read_all(
-    files: Sequence[Path], settings: Data, *, growing: bool, whole_lines: bool
-) -> list[Table]:
+def read_all(files: Sequence[Path], settings: Data, *, growing: bool) -> list[Table]:
     """The tables in those of `files` that have rows."""
-    read = partial(read_table, labelled=True, growing=growing, whole_lines=whole_lines)
-    tables, empty, named = list[Table](), [], settings.features
+    tables, empty, named, keyed = list[Table](), [], settings.features, growing or len(files) > 1
     notices: list[Notices] = [[] for _ in files]
     try:
         for file, own in zip(files, notices, strict=True):
             try:
                 with held(own):
-                    tables.append(read(file, settings, keyed=growing or len(files) > 1))
+                    table = read_table(file, settings, labelled=True, keyed=keyed, growing=growing)
+                tables.append(table)
             except (NoRows, NoLabels) as error:
                 empty.append((file, error))
             if named and tables:  # a category stays one where its only word could be a number
@@ -60,13 +44,12 @@ def read_all(
     return tables
 
 
-def combined(source: Path, tables: Sequence[Table], settings: Data) -> Combined:
+def combined(source: Path, tables: Sequence[Table], settings: Data) -> tuple[Records, list[Array]]:
+    """All rows, one table under another, with the series, time, `has_label` and key of each."""
     labels = [table.labels for table in tables if table.labels is not None]
     if 0 < len(labels) < len(tables):
         bare = next(table.path for table in tables if table.labels is None)
-        raise InputError(
-            f"{bare} has no label, unlike other tables. Give all of them one, or none."
-        )
+        raise InputError(f"{bare} has no label, unlike other tables. Give one to all, or to none.")
     logs = list(dict.fromkeys(_unzipped(table.path) for table in tables))
     numbers = [logs.index(_unzipped(table.path)) for table in tables]
     of_rows = np.repeat(numbers, [len(table.lines) for table in tables])
@@ -80,17 +63,13 @@ def combined(source: Path, tables: Sequence[Table], settings: Data) -> Combined:
         records = replace(records, groups=Coded.of(of_rows, stems))
     if groups := [table.groups for table in tables if table.groups is not None]:
         records = replace(records, groups=coded(Cells.joined(groups)))
-    whole = Combined(
-        records,
-        np.concatenate([table.series for table in tables]) * len(logs) + of_rows,
-        np.concatenate([table.times.values for table in tables]),
-        np.concatenate([table.has_label for table in tables]),
-        np.concatenate([table.keys for table in tables]),
-    )
+    parts = [(each.series, each.times.values, each.has_label, each.keys) for each in tables]
+    series, *others = map(np.concatenate, zip(*parts, strict=True))
+    of_each_row = [series * len(logs) + of_rows, *others]
     if len(tables) == 1 or (kept := _first_copies(tables)).all():
-        return whole
+        return records, of_each_row
     log.warning("Rows that are in two files of one log count once: %d.", (~kept).sum())
-    return Combined(records.subset(np.flatnonzero(kept)), *(part[kept] for part in whole[1:]))
+    return records.subset(np.flatnonzero(kept)), [each[kept] for each in of_each_row]
 
 
 def _unzipped(file: Path) -> Path:
@@ -98,16 +77,12 @@ def _unzipped(file: Path) -> Path:
 
 
 def _first_copies(tables: Sequence[Table]) -> Array:
-    """The mask of the rows that no earlier file of their log has. Rotation only adds to a name."""
-    seen: dict[Path, Array] = {}
-    kept = []
-    for table in tables:
-        name = _unzipped(table.path)
-        if table.times.columns:  # or else equal rows may be different readings
-            name = name.with_name(name.name.partition(".")[0] or name.name)
-        earlier = seen.get(name, table.keys[:0])
-        kept.append(~np.isin(table.keys, earlier))
-        seen[name] = np.concatenate([earlier, table.keys])
+    """The mask of the rows that no earlier table has. With no time, only a log's archive can."""
+    paths, times = [each.path for each in tables], [each.times.values for each in tables]
+    kept = once_in_all(paths, times, [each.contents for each in tables])
+    for table, own in zip(tables, kept, strict=True):
+        if (plain := _unzipped(table.path)) != table.path and plain in paths:
+            own &= ~np.isin(table.keys, tables[paths.index(plain)].keys)
     return np.concatenate(kept)
 
 
@@ -116,10 +91,9 @@ def _stems(source: Path, files: Sequence[Path]) -> list[str]:
     stems = [file.name.rsplit(".", 1)[0] for file in files]
     if len(set(map(class_key, stems))) == len(stems):
         return stems
-    folders = [file.parent.relative_to(source).as_posix() for file in files]
-    return (
-        folders if len(set(folders)) == len(files) else [str(f.relative_to(source)) for f in files]
-    )
+    paths = [file.relative_to(source) for file in files]
+    folders = [path.parent.as_posix() for path in paths]
+    return folders if len(set(folders)) == len(files) else list(map(str, paths))
 
 
 def _inputs(source: Path, tables: Sequence[Table], settings: Data) -> Records:
@@ -142,17 +116,9 @@ def _inputs(source: Path, tables: Sequence[Table], settings: Data) -> Records:
                 else:
                     values[rows, column][is_glitch] = np.nan
         start = rows.stop
-    return Records(
-        str(source),
-        "table",
-        values,
-        None,
-        columns,
-        tables[0].label,
-        categories=categories,
-        horizon=settings.horizon or 0,
-        has_glitch=has_glitch if has_glitch.any() else None,
-    )
+    records = Records(str(source), "table", values, None, columns, tables[0].label)
+    records = replace(records, categories=categories, horizon=settings.horizon or 0)
+    return replace(records, has_glitch=has_glitch if has_glitch.any() else None)
 
 
 def _common_columns(
@@ -176,8 +142,6 @@ def _common_columns(
             problem = f"{table.path} has no column {lacking[0]!r}"
             if not (categories or (own & is_common).any()) and table is not tables[0]:
                 raise InputError(f"{problem}. Name the columns alike in every file.")
-            log.warning(
-                "%s. It is read as empty if most tables have it, or else left out.", problem
-            )
+            log.warning("%s. It counts as empty if most tables have it, or is left out.", problem)
     common = [name for name, is_kept in zip(names, is_common, strict=True) if is_kept]
     return all_columns([common, *(list(table.features) for table in tables)], categories)

@@ -1,6 +1,5 @@
 """Values that no sensor measured: error codes and the like, far from all of a column's others."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 LARGEST = 1e30
 # The width of the empty gap before a value, in ranges of the values on its other side:
 _ABSURD, _FAR, _FAR_FOR_A_CODE, _SUSPECT = 1000, 20, 3, 1
 _MIN_ROWS, _MIN_LEVELS, _MAX_CODES, _MAX_SHARE, _RARE_SHARE = 20, 10, 5, 0.2, 0.025
 _CODE = re.compile(r"9{3,}|127|255|1023|4095|3276[78]|6553[56]|214748364[78]|429496729[56]")
+_SET_ASIDE = "is set aside as no reading, as with"
+_MAY_BE_NONE = 'looks like "no reading". If it is, add'
 _MAX_IDLE = 5  # what a meter shows while its load is off
 _MAX_FULL_SCALE = 5000  # a positive code below it, such as 255, may be a real reading
 
@@ -28,20 +28,11 @@ def glitches(path: Path, columns: Mapping[str, Array]) -> dict[str, Array]:
         sure, suspects = _far_values(values[~np.isnan(values)])
         if sure:
             masks[name] = np.isin(values, sure)
-        for is_sure, found in ((True, sure[:_MAX_CODES]), (False, suspects)):
-            for value in found:
-                named[f"{value:.7g}", is_sure].append(name)
-    for (text, is_sure), names in named.items():
-        fate = (
-            "and is set aside as no reading, as with"
-            if is_sure
-            else 'and looks like "no reading". If it is, add'
-        )
-        log.warning(
-            "%s: %s in %s is far from the other values, %s --missing=%s.",
-            *(path.name, text, ", ".join(names[:10]), fate, text),
-            extra={"about": text},
-        )
+        for value in (*sure[:_MAX_CODES], *suspects):
+            named[f"{value:.7g}", _SET_ASIDE if value in sure else _MAY_BE_NONE].append(name)
+    for (text, fate), names in named.items():
+        note = "%s: %s in %s is far from the other values, and %s --missing=%s."
+        log.warning(note, path.name, text, ", ".join(names[:10]), fate, text, extra={"about": text})
     return masks
 
 

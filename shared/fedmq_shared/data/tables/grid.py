@@ -1,7 +1,6 @@
 """A table's columns by name, with the line of each row, so that a message can point at a cell."""
 
 import difflib
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.damage import is_accident
-from fedmq_shared.data.tables.messages import TOPIC, device_and_name
+from fedmq_shared.data.tables.messages import device_and_name
 from fedmq_shared.data.tables.numbers import Column
+from fedmq_shared.data.tables.objects import TOPIC
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key, short_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 
 @dataclass(frozen=True)
@@ -135,6 +134,5 @@ class Grid:
 def _falls_apart(values: Array) -> bool:
     """Whether these look like 950 and 1,050 read as 950 and 1.05."""
     whole, fractions = values[values % 1 == 0], values[values % 1 > 0]
-    return bool(
-        min(len(whole), len(fractions)) > 2 and 20 * np.median(fractions) < np.median(whole) < 1000
-    )
+    are_enough = min(len(whole), len(fractions)) > 2
+    return bool(are_enough and 20 * np.median(fractions) < np.median(whole) < 1000)

@@ -1,6 +1,5 @@
 """A table's label column: which one it is, which rows have a label, and what each label says."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import TypeVar, cast
@@ -8,6 +7,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.records import MAX_WHOLE_CLASSES, Coded
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.damage import NoLabels
@@ -15,8 +15,6 @@ from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import MAX_CLASSES, class_key, column_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 _Labels = TypeVar("_Labels", bound=Cells | Array)
 
@@ -103,13 +101,6 @@ def _plain_name(cell: str) -> str:
     return class_key(name) if re.match(r"\d+\.", name) else name
 
 
-def _as_text(labels: Cells | Array) -> Cells:
-    if isinstance(labels, Cells):
-        return labels
-    distinct, codes = np.unique(labels, return_inverse=True)
-    return Cells.of(str(value).removesuffix(".0") for value in distinct.tolist())[codes]
-
-
 def classes_or_numbers(
     parts: Sequence[Cells | Array], kind: str | None, max_classes: int
 ) -> Coded | Array:
@@ -118,7 +109,10 @@ def classes_or_numbers(
     if kind is None and (np.abs(numbers) < 1e30).all():
         is_measured = (numbers != np.floor(numbers)).any() or len(np.unique(numbers)) > max_classes
         kind = "number" if is_measured else "class"
-    return numbers if kind == "number" else coded(Cells.joined([_as_text(part) for part in parts]))
+    if kind == "number":
+        return numbers
+    texts = [p if isinstance(p, Cells) else Cells.packed(p.astype(bytes)) for p in parts]
+    return coded(Cells.joined(texts).mapped(_plain_name))
 
 
 def coded(cells: Cells) -> Coded:

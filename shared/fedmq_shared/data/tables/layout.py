@@ -1,6 +1,5 @@
 """Finds the header and the rows of data among a file's titles, units, comments and totals."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.damage import CUT_SHORT, NoRows, is_accident, left_out
 from fedmq_shared.data.tables.grid import Grid
@@ -17,11 +17,10 @@ from fedmq_shared.data.tables.labels import USUAL_LABELS
 from fedmq_shared.data.tables.numbers import NO_READING, Column
 from fedmq_shared.data.tables.parser import Rows
 from fedmq_shared.data.tables.rows import CLOCK_STAMP, read_rows
+from fedmq_shared.data.tables.stretches import ranks
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key, short_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 MAX_COLUMNS = 5000
 _HEAD_ROWS, _MAX_UNIT_ROWS = 100, 4
@@ -32,12 +31,10 @@ _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's er
 _Head = list[list[str]]
 
 
-def read_grid(
-    path: Path, settings: Data, named: Sequence[str], *, growing: bool, whole_lines: bool
-) -> Grid:
+def read_grid(path: Path, settings: Data, named: Sequence[str], *, growing: bool) -> Grid:
     """Reads a table in which the user has `named` some columns."""
     wanted = {short_key(part) for name in named for part in (name, name.partition("=")[0])}
-    source = read_rows(path, wanted, settings.group, growing=growing, whole_lines=whole_lines)
+    source = read_rows(path, wanted, settings.group, growing=growing)
     blocks: Iterator[Rows] = (rows[rows.reaches > 0] for rows in source.blocks)
     if not (first := next(filter(len, blocks), None)):
         raise NoRows(f"{path} is empty. Check the file.")
@@ -51,13 +48,10 @@ def read_grid(
     names, repeated = _names(path, header, _head(first))
     blocks, is_text = chain([first], blocks), bool(source.separator)
     texts, lines = _fitting(path, blocks, len(names), is_text=is_text, growing=growing)
-    cells = (Cells.packed(np.concatenate(texts.pop(0))) for _ in names)
-    columns = dict(
-        zip(names, (Column(c.texts, c.codes, settings.missing) for c in cells), strict=True)
-    )
-    return Grid(
-        path, settings, growing, columns, lines, source.separator, bool(source.names), repeated
-    )
+    cells = {name: Cells.packed(np.concatenate(texts.pop(0))) for name in names}
+    columns = {name: Column(c.texts, c.codes, settings.missing) for name, c in cells.items()}
+    has_keys = bool(source.names)
+    return Grid(path, settings, growing, columns, lines, source.separator, has_keys, repeated)
 
 
 def _head(rows: Rows) -> _Head:
@@ -81,23 +75,17 @@ def _past_header(path: Path, rows: Rows, wanted: set[str] | None) -> tuple[list[
     """The header, and the rows below it and its units. With None as `wanted`, they are numbered."""
     head = _head(rows)
     if wanted is None:
-        at, header = _numbered_columns(head)
+        data = [row for row in head if any(_are_numbers(row)) and not _COMMENT.match(row[0])]
+        width = Counter(map(len, data or head)).most_common(1)[0][0]
+        full = [row for row in data or head if len(row) == width]
+        at, last = head.index(full[0]), max(map(_reach, full))
         left_out(path, rows.lines[:at].tolist(), "lines that are taken for a title")
-        return header, rows[at:]
+        return [f"column {n}" if n <= last else "" for n in range(1, width + 1)], rows[at:]
     at, header = _header(path, head, {*wanted, *USUAL_LABELS})
     start = at + 1 + _unit_rows(head[at + 1 :])
     for line in rows.lines[at + 1 : start]:
         log.info("%s: line %d is taken for units, and is left out.", path.name, line)
     return header, rows[start:]
-
-
-def _numbered_columns(head: _Head) -> tuple[int, list[str]]:
-    """The place of the first row below any title, and the names `column 1`, `column 2`…"""
-    data = [row for row in head if any(_are_numbers(row)) and not _COMMENT.match(row[0])] or head
-    width = Counter(map(len, data)).most_common(1)[0][0]
-    full = [row for row in data if len(row) == width]
-    last = max(map(_reach, full))
-    return head.index(full[0]), [f"column {n}" if n <= last else "" for n in range(1, width + 1)]
 
 
 def _header(path: Path, head: _Head, likely: Collection[str]) -> tuple[int, list[str]]:
@@ -188,11 +176,9 @@ def _names(path: Path, header: list[str], sample: _Head) -> tuple[list[str], fro
         raise InputError(f"{path} has over {MAX_COLUMNS} columns. Save it as .npz instead.")
     names[0] = re.sub(f"^{CLOCK_STAMP}$", "time", names[0])  # a terminal stamps the header too
     names = [name or f"column {place}" for place, name in enumerate(names, 1)]
-    keys, seen = list(map(column_key, names)), Counter[str]()
-    for place, key in enumerate(keys):
-        seen[key] += 1
-        if seen[key] > 1:
-            names[place] += f" ({seen[key]})"
+    keys = np.array(list(map(column_key, names)))
+    names = [f"{name} ({n + 1})" if n else name for name, n in zip(names, ranks(keys), strict=True)]
+    seen = Counter(keys)
     return names, frozenset(name for name, key in zip(names, keys, strict=True) if seen[key] > 1)
 
 
@@ -213,9 +199,9 @@ def _fitting(
             log.warning(CUT_SHORT, path.name, rows.lines[-1])
             rows, fits = rows[:-1], fits[:-1]
         unfit, rows = rows[~fits], rows[fits]
-        misfits += zip(
-            unfit.lines, map(unfit.row, range(len(unfit))), unfit.has_open_quote, strict=True
-        )
+        misfits += [
+            (n, unfit.row(at), unfit.has_open_quote[at]) for at, n in enumerate(unfit.lines)
+        ]
         sample = sample or _head(rows)
         lines.append(rows.lines)
         for place, texts in enumerate(columns):
@@ -224,13 +210,11 @@ def _fitting(
     damaged = [each for each in misfits if not has_numbers or any(_are_numbers(each[1]))]
     if not is_accident(len(damaged), sum(map(len, lines)) + len(misfits), growing=growing):
         line, cells, has_open_quote = damaged[0]
-        if has_open_quote:
-            raise InputError(
-                f"{path}, line {line}: a quotation mark is not closed. Close or remove it."
-            )
-        raise InputError(
-            f"{path}, line {line} has {len(cells)} cells, but there are {width} columns. Look "
-            "for a missing or stray separator, such as a decimal comma without quotes."
+        cause = (
+            f" has {len(cells)} cells, but there are {width} columns. Look for a missing or stray "
+            "separator, such as a decimal comma without quotes."
         )
+        unclosed = ": a quotation mark is not closed. Close or remove it."
+        raise InputError(f"{path}, line {line}{unclosed if has_open_quote else cause}")
     left_out(path, [line for line, *_ in misfits], "lines with too many or too few cells")
     return columns, np.concatenate(lines)

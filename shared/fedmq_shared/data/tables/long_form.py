@@ -1,19 +1,18 @@
 """Tables with one measurement in each row: a time, the measurement's name and its value."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.grid import Grid
+from fedmq_shared.data.tables.repeats import grouped, hashes, mixed
 from fedmq_shared.data.tables.times import read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 _VALUE_NAMES = ("value", "val", "reading", "state")
 NAME_NAMES = ("field", "variable", "parameter", "metric", "quantity", "measurement", "entityid")
@@ -55,13 +54,12 @@ def widened(grid: Grid, names: str) -> Grid:
         raise InputError(f"{problem} which column holds its value? {fix}")
     if not times:
         raise InputError(f"{problem} no time by which to put them side by side. Add one.")
-    first, value = np.zeros_like(each), grid[values[0]]  # the first row with that time and device
-    for name in filter(None, (*times, group)):
-        first = _first_alike(first, grid[name])
+    first, value = _first_alike(hashes(grid, [*times, group])), grid[values[0]]
     spellings: dict[str, str] = {}
     kinds = grid[names].mapped(lambda name: spellings.setdefault(column_key(name), name))
-    first_of_kind = _first_alike(first, kinds)
-    if (again := (first_of_kind != each) & (_first_alike(first_of_kind, value) == each)).any():
+    of_kind = _first_alike(first * len(each) + kinds.codes)
+    is_new = _first_alike(mixed(value.hashes()) + of_kind.view("u8")) == each
+    if (again := (of_kind != each) & is_new).any():
         fix = "Remove one." if group else "If there are several devices, add --group."
         raise grid.fault(names, again, f"has a second value for the same time. {fix}")
     starts, places = np.unique(first, return_inverse=True)
@@ -72,7 +70,7 @@ def widened(grid: Grid, names: str) -> Grid:
     wide = {  # what all of a row's measurements have in common, such as a label
         name: column[starts]
         for name, column in grid.columns.items()
-        if column_key(name) not in taken and (_first_alike(first, column) == first).all()
+        if column_key(name) not in taken and (column.hashes() == column.hashes()[first]).all()
     }
     then_empty = Cells.joined([value, Cells.of([""])])
     value = replace(value, texts=then_empty.texts, codes=then_empty.codes)
@@ -85,8 +83,7 @@ def widened(grid: Grid, names: str) -> Grid:
     return replace(grid, columns=wide, lines=grid.lines[starts])
 
 
-def _first_alike(first: Array, cells: Cells) -> Array:
-    """For each row, the first row that has the same `first` and the same cell."""
-    pairs = first.astype(np.int64) * len(first) + np.unique(cells.hashes(), return_inverse=True)[1]
-    _, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+def _first_alike(keys: Array) -> Array:
+    """For each row, the first row that has its key."""
+    firsts, places, _ = grouped(keys)
     return firsts[places]

@@ -8,9 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedmq_shared.data.tables.damage import left_out
-from fedmq_shared.data.tables.objects import TOPIC as TOPIC
-from fedmq_shared.data.tables.objects import Object, Record
-from fedmq_shared.data.tables.objects import strict_json as strict_json
+from fedmq_shared.data.tables.objects import TOPIC, Object, Record, strict_json
 
 RECEIVED, PAYLOAD = "received time", "payload"
 BARE_VALUE = r"(?!(?i:on|off)line)[-+]?[\w.]{1,40}"

@@ -1,7 +1,6 @@
 """Finds the rows in JSON: an object a line, an array of them, or a table inside a wrapper."""
 
 import json
-import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -9,11 +8,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.damage import CUT_SHORT, is_accident, left_out
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import short_key
-
-log = logging.getLogger("fedmq")
 
 TOPIC = "topic"
 _DECODER = json.JSONDecoder()

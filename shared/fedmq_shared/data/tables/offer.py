@@ -18,9 +18,10 @@ from fedmq_shared.data.tables import long_form
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.data.tables.columns import wide_grid
 from fedmq_shared.data.tables.damage import NoRows
+from fedmq_shared.data.tables.features import IDENTIFIER, IDENTIFIER_NAME, TEXT, kind_of
 from fedmq_shared.data.tables.grid import Grid
-from fedmq_shared.data.tables.kinds import IDENTIFIER, IDENTIFIER_NAME, TEXT, kind_of
 from fedmq_shared.data.tables.labels import USUAL_LABELS, most_classes
+from fedmq_shared.data.tables.rows import Unfinished
 from fedmq_shared.data.tables.times import Times, read_times
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import class_key, column_key, short_key
@@ -81,14 +82,12 @@ def _check(files: Sequence[Path], owners: Data, run: Data, asked: list[tuple[str
                 are_words = grid[column].is_text
                 if flag == "--label":
                     are_words = are_words or _may_be_classes(grid, column, run)
-                _refuse(
-                    flag, column, run, _reason_to_keep(grid, column, times, are_words=are_words)
-                )
+                reason = _reason_to_keep(grid, column, times, are_words=are_words)
+                _refuse(flag, column, run, reason)
                 if are_words:
-                    counts = words.setdefault((flag, column), Counter())
-                    counts.update(_counted(grid[column]))
+                    words.setdefault((flag, column), Counter()).update(_counted(grid[column]))
     for (flag, column), counts in words.items():
-        _refuse(flag, column, run, _reason_to_keep_words(counts))
+        _refuse(flag, column, run, _words_reason(counts))
 
 
 def _refuse(flag: str, column: str, run: Data, reason: str | None) -> None:
@@ -102,17 +101,18 @@ def _refuse(flag: str, column: str, run: Data, reason: str | None) -> None:
 
 def _owners_grid(file: Path, owners: Data, asked: Sequence[str]) -> Grid:
     """A table as its owner's settings show it, so that a run's names cannot pick its header."""
-    grid = wide_grid(file, owners, labelled=True, growing=True, whole_lines=True)
+    grid = wide_grid(Unfinished(file), owners, labelled=True, growing=True)
     names = None if owners.features else long_form.name_column(grid, asked)
-    return long_form.widened(grid, names) if names and _names_measurements(grid, names) else grid
+    if names and column_key(names) not in long_form.NAME_NAMES:  # the run would learn its cells
+        names = None if _names_someone(names) or _words_reason(_counted(grid[names])) else names
+    return long_form.widened(grid, names) if names else grid
 
 
 def _may_be_classes(grid: Grid, column: str, run: Data) -> bool:
     """Whether a label of numbers may be read as classes, whose names are the numbers."""
     if run.label_kind:
         return run.label_kind == "class"
-    distinct = np.unique(grid[column].rough)
-    distinct = distinct[~np.isnan(distinct)]
+    distinct = np.unique(grid[column].rough[~np.isnan(grid[column].rough)])
     most = most_classes(column, is_forecast=bool(run.horizon))
     return len(distinct) <= most and not (distinct % 1).any()
 
@@ -135,19 +135,12 @@ def _names_someone(column: str) -> bool:
     return bool(IDENTIFIER_NAME.search(column) or _PERSONAL_NAME.fullmatch(column_key(column)))
 
 
-def _names_measurements(grid: Grid, column: str) -> bool:
-    """Whether a column's cells may become the names of columns, which the run then learns."""
-    if column_key(column) in long_form.NAME_NAMES:
-        return True
-    return not (_names_someone(column) or _reason_to_keep_words(_counted(grid[column])))
-
-
 def _counted(cells: Cells) -> Counter[str]:
     words = cells[cells.filled()].mapped(class_key)
     return Counter(dict(zip(words.distinct, words.counts().tolist(), strict=True)))
 
 
-def _reason_to_keep_words(counts: Counter[str]) -> str | None:
+def _words_reason(counts: Counter[str]) -> str | None:
     """Why these are not the few words of a label or a category. A rare word never leaves anyway."""
     if counts.total() >= MIN_ROWS and are_rare(np.array(list(counts.values()))).all():
         return "nearly unique"

@@ -1,9 +1,7 @@
 """Opens a table of any format, and gives its rows."""
 
 import gzip
-import logging
 import re
-import sys
 import warnings
 import zipfile
 import zlib
@@ -11,19 +9,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
-from pathlib import Path, PosixPath, WindowsPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.damage import without_noise
 from fedmq_shared.data.tables.messages import PAYLOAD, are_messages, messages_in, side_by_side
 from fedmq_shared.data.tables.objects import Record, as_rows, objects_in
 from fedmq_shared.data.tables.parser import Rows, in_blocks, parsed
 from fedmq_shared.errors import InputError
 from fedmq_shared.storage import decoded
-
-log = logging.getLogger("fedmq")
 
 NO_LINE_END = "%s: the last line is left out until it has a line end."
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".jsonl", ".ndjson", ".json", ".xlsx", ".xlsm")
@@ -38,13 +35,11 @@ CLOCK_STAMP = r"(\d{4}-\d\d-\d\d[ T])?(\d\d?:\d\d:\d\d[.:\d]*)"
 _STAMP = re.compile(rf"(?m)^\[?{CLOCK_STAMP}(?: -?> |\] )")  # as a terminal begins each line
 
 
-if sys.platform == "win32":
-    _Path = WindowsPath
-else:
-    _Path = PosixPath
+class Unfinished(type(Path())):  # type: ignore[misc]
+    """The path of a table whose last line may be half written, and is left out if it has no end."""
 
 
-class Excerpt(_Path):
+class Excerpt(Unfinished):
     """The path of a table, with some of its lines, which are read in place of the file."""
 
     content: bytes
@@ -60,15 +55,12 @@ class Source(NamedTuple):
     """The names of the columns, where each reading names its values."""
 
 
-def read_rows(
-    path: Path, wanted: set[str], group: str | None, *, growing: bool, whole_lines: bool
-) -> Source:
-    """With `whole_lines`, a last line with no line end may be half written, and is left out."""
+def read_rows(path: Path, wanted: set[str], group: str | None, *, growing: bool) -> Source:
     content = path.content if isinstance(path, Excerpt) else _content(path)
     if content.startswith(b"PK\x03\x04"):
         return Source(_typed(_sheet_rows(path)), None)
     content = without_noise(path, content.lstrip(b"\0"))
-    text = decoded(_whole_lines(path, content) if whole_lines else content, path)
+    text = decoded(_whole_lines(path, content) if isinstance(path, Unfinished) else content, path)
     del content
     if "\0" in text[:100]:
         raise InputError(f"{path} is not a table that fedmq reads. Save it as CSV or xlsx.")
@@ -141,11 +133,8 @@ def _whole_lines(path: Path, content: bytes) -> bytes:
     end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
     if end % 2 and content[end : end + 1] == b"\0":  # the line end of UTF-16 has two bytes
         end += 1
-    if (
-        not end
-        or content[end:].strip(b" \t\0\x1a") in (b"", b"}", b"]")
-        or _JSON_ARRAY.match(content)
-    ):
+    is_closed = content[end:].strip(b" \t\0\x1a") in (b"", b"}", b"]")
+    if not end or is_closed or _JSON_ARRAY.match(content):
         return content
     log.warning(NO_LINE_END, path.name)
     return content[:end]
@@ -163,10 +152,9 @@ def _sheet_rows(path: Path) -> list[list[object]]:
                 raise ValueError("unpacked, it is over 1 GiB")
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = []
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # writers misstate them
-                sheets.append(list(sheet.iter_rows(values_only=True)))
+            sheets = [list(sheet.iter_rows(values_only=True)) for sheet in book.worksheets]
     except Exception as error:  # openpyxl lets its XML parser's errors through
         raise InputError(f"Cannot read {path}: {error}. Save it again as xlsx or CSV.") from None
     rows = max(sheets, key=lambda sheet: sum(map(any, sheet)))

@@ -1,6 +1,5 @@
 """Tables to examples: a row or a window each, in blocks that a split must keep whole."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.records import Coded, Records, RowCounts
 from fedmq_shared.data.tables.columns import Table, read_table
 from fedmq_shared.data.tables.folder import combined, read_all
 from fedmq_shared.data.tables.labels import coded
-from fedmq_shared.data.tables.stretches import Series, by_code, filled_forward, in_time
-from fedmq_shared.data.tables.windows import Stretch, is_on_time, paced, windows
+from fedmq_shared.data.tables.stretches import by_code, filled_forward, in_time
+from fedmq_shared.data.tables.windows import TOLERANCE, Stretch, paced, windows
 from fedmq_shared.schema import Schema, category_of
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 BLOCKS = 100
 MIN_WINDOWS_IN_BLOCK = 3  # end to end
@@ -37,21 +35,15 @@ class Reading(NamedTuple):
 
 
 def read_tables(
-    source: Path,
-    files: Sequence[Path],
-    settings: Data,
-    *,
-    growing: bool = False,
-    whole_lines: bool = False,
-    step: float | None = None,
+    source: Path, files: Sequence[Path], settings: Data, *, growing: bool, step: float | None = None
 ) -> Reading:
     """The examples in `files`. Each of several files is a device, unless --group names a column.
 
     If they are `growing`, a new row changes no window, since they are not cut into blocks. `step`
     is the time that a run's horizon counts in.
     """
-    tables = read_all(files, settings, growing=growing, whole_lines=whole_lines)
-    records, numbers, times, has_label, keys = combined(source, tables, settings)
+    tables = read_all(files, settings, growing=growing)
+    records, (numbers, times, has_label, keys) = combined(source, tables, settings)
     records = replace(records, row_counts=_row_counts(records, has_label))
     delay, with_gaps = max(table.times.delay for table in tables), settings.has_windows
     series = [in_time(rows, times, with_gaps=with_gaps, delay=delay) for rows in by_code(numbers)]
@@ -66,13 +58,14 @@ def read_tables(
         length = max(len(records) // BLOCKS, MIN_WINDOWS_IN_BLOCK * (settings.window or 1))
         parts = (np.array_split(rows, max(1, len(rows) // length)) for rows, _ in stretches)
         stretches = [Stretch(block) for blocks in parts for block in blocks]
-    cut, first, last = windows(
-        records, stretches, has_label, settings, stride=settings.window_stride
-    )
+    cut, first, last = windows(records, stretches, has_label, settings, settings.window_stride)
     rows = np.concatenate([each.rows for each in stretches])
     cut = replace(cut, blocks=cut.blocks if tables[0].is_series else None)
     if settings.horizon:
-        spans = _spans(series, rows[first], rows[last])
+        shares = np.zeros(len(records))  # where each row lies in its series
+        for each in series:
+            shares[each.rows] = np.arange(len(each.rows)) / len(each.rows)
+        spans = np.column_stack([shares[rows[first]], shares[rows[last]]])
         cut = replace(cut, spans=spans, draws=1 - spans[:, ::-1])  # the latest are held out
     elif growing:
         cut = replace(cut, draws=_draws(keys[rows], last, settings.window or 1))
@@ -84,18 +77,11 @@ def read_tables(
         kept &= ~np.isnan(latest)  # a forecast has nothing to start from
     if cut.step:
         ahead = np.array([each.ahead for each in stretches])[cut.blocks]
-        kept &= is_on_time(times[rows[last]] - times[rows[last - ahead]], cut.horizon, cut.step)
+        waited = (times[rows[last]] - times[rows[last - ahead]]) / cut.step
+        kept &= ~(np.abs(waited - cut.horizon) > 0.5 + TOLERANCE * cut.horizon)  # the rate changed
     if kept.any() and not kept.all():
         cut, last = cut.subset(np.flatnonzero(kept)), last[kept]
     return Reading(cut, keys[rows[last]] if growing else keys, keys)
-
-
-def _spans(series: Sequence[Series], first: Array, last: Array) -> Array:
-    """Where the rows `first` and `last` lie in their series, from 0 to 1."""
-    shares = np.zeros(1 + max(each.rows.max() for each in series))
-    for each in series:
-        shares[each.rows] = np.arange(len(each.rows)) / len(each.rows)
-    return np.column_stack([shares[first], shares[last]])
 
 
 def _draws(keys: Array, last: Array, window: int) -> Array:
@@ -112,17 +98,11 @@ def _draws(keys: Array, last: Array, window: int) -> Array:
 
 
 def _row_counts(records: Records, has_label: Array) -> RowCounts:
-    filled = np.array(
-        [
-            np.count_nonzero(
-                values == 1 if category_of(name, records.categories) else ~np.isnan(values)
-            )
-            for name, values in zip(records.columns, records.values.T, strict=True)
-        ]
-    )
-    labels = records.labels
+    labels, values = records.labels, records.values
+    are_words = [bool(category_of(name, records.categories)) for name in records.columns]
     classes = labels[has_label].counts() if isinstance(labels, Coded) else np.zeros(0, int)
-    return RowCounts(len(records), filled, classes)
+    filled = np.where(are_words, values == 1, ~np.isnan(values))
+    return RowCounts(len(values), filled.sum(0), classes)
 
 
 def read_unlabelled(file: Path, settings: Data, schema: Schema) -> tuple[Records, Array]:
@@ -135,7 +115,7 @@ def read_unlabelled(file: Path, settings: Data, schema: Schema) -> tuple[Records
 def inputs_in(table: Table, settings: Data, schema: Schema) -> tuple[Records, Array]:
     """An example for every row that ends a window, and that row's number."""
     file, table = table.path, replace(table, glitches=_glitches_to(schema, table))
-    records, numbers, times, *_ = combined(file, [table], settings)
+    records, (numbers, times, *_) = combined(file, [table], settings)
     if not settings.has_windows:
         return records, np.arange(len(records))
     if schema.has_earlier_rules:
@@ -145,7 +125,7 @@ def inputs_in(table: Table, settings: Data, schema: Schema) -> tuple[Records, Ar
         step = schema.step if table.times.are_seconds else None
         found = paced(str(file), series, schema.horizon, step, all_rows=True)
         stretches = [Stretch(rows) for rows, _ in found]
-    records, _, last = windows(records, stretches, table.has_label, settings, stride=1)
+    records, _, last = windows(records, stretches, table.has_label, settings, 1)
     ends = np.concatenate([each.rows for each in stretches])[last]
     return records.subset(np.argsort(ends)), np.sort(ends)
 

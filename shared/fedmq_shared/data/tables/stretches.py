@@ -1,18 +1,18 @@
 """Puts a table's rows into series, each in order of time, and cuts those at gaps."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.tables.cells import Cells
 from fedmq_shared.errors import InputError
+from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 _STEADY_SHARE, _SHUFFLED_SHARE, _MANY_TIES = 0.75, 0.2, 0.2
 _GAP, _JITTERY_GAP, _UNSTEADY_GAP = 1.5, 1.9, 10
@@ -20,6 +20,10 @@ _GAP, _JITTERY_GAP, _UNSTEADY_GAP = 1.5, 1.9, 10
 # two if the log is a little slower than it ticks, and three over a weekend.
 _SKIPS = {1.0: 2, 60.0: 2, 86400.0: 3}
 _MIN_SERIES_ROWS, _MAX_CANDIDATES, _MIN_LEVELS = 5, 8, 10
+_SERIES_NAME = re.compile(
+    r"(device|sensor|meter|room|node|mote|station|site|topic|location|place|zone|unit|engine"
+    r"|machine|ch|channel|probe|addr|address|slave)(name|no|nr|number|id)?"
+)
 
 
 class Series(NamedTuple):
@@ -38,10 +42,37 @@ def by_code(codes: Array) -> list[Array]:
     return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
 
 
+def ranks(codes: Array) -> Array:
+    """For each row, how many rows above it have its code."""
+    order = np.argsort(codes, kind="stable")
+    above = np.empty_like(order)
+    above[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    return above
+
+
 def filled_forward(values: Array) -> Array:
     """For each cell, the row of the latest that is not NaN, or else 0."""
     rows = np.arange(len(values)).reshape(-1, *(1,) * (values.ndim - 1))
     return np.maximum.accumulate(np.where(np.isnan(values), 0, rows))
+
+
+def runs_one_way(values: Array) -> bool:
+    steps = np.diff(values)
+    rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
+    return bool(max(rises, falls) > 9 * min(rises, falls))
+
+
+def runs_on(values: Array) -> bool:
+    """Whether numbers run as a clock does: one way, or at even steps once they are sorted."""
+    return runs_one_way(values) or is_even(values)
+
+
+def is_even(values: Array, share: float = 0.2, slack: float = 0) -> bool:
+    levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    if len(levels) < 10 or (counts == counts.max()).mean() < 0.8:
+        return False
+    steps = np.diff(levels)
+    return bool(np.isclose(steps, np.median(steps), share, slack).mean() > 0.8)
 
 
 def in_time(rows: Array, times: Array, *, with_gaps: bool = True, delay: float = 0) -> Series:
@@ -101,17 +132,10 @@ def _order(times: Array) -> Array:
 
 
 def told_apart(
-    path: Path,
-    known: Array,
-    times: Array,
-    columns: Mapping[str, Cells],
-    measured: Mapping[str, Array],
-    naming: Sequence[str],
+    path: Path, known: Array, times: Array, columns: dict[str, Cells], measured: dict[str, Array]
 ) -> Array:
-    """Each row's series: its `known` one, divided by any of `columns` that tells several apart.
-
-    Those in `naming` are called as if they did.
-    """
+    """Each row's series: its `known` one, divided by any of `columns` that tells several apart."""
+    naming = [name for name in columns if _SERIES_NAME.fullmatch(column_key(name))]
     few = [n for n, c in columns.items() if 1 < len(c.texts) <= len(c) / _MIN_SERIES_ROWS]
     few = sorted(few, key=lambda name: (name in measured, len(columns[name].texts)))
     ties = _ties(known, times)
@@ -119,12 +143,13 @@ def told_apart(
         codes = known
         for name in names:
             codes = codes.astype(np.int64) * len(columns[name].texts) + columns[name].codes
+        are_blocks = names[0] in naming and np.count_nonzero(np.diff(codes)) < len(np.unique(codes))
         if ties > _MANY_TIES:
             are_few = len(np.unique(codes)) < 4 * len(np.unique(known)) / (1 - ties)
             is_telling = are_few and _ties(codes, times) < 0.1 * ties
         elif len(names) > 1 or (names[0] in measured and names[0] not in naming):
             continue
-        elif names[0] in naming and (names[0] not in measured or _are_blocks(codes)):
+        elif names[0] in naming and (names[0] not in measured or are_blocks):
             is_telling = _is_steady(codes, times) or not _is_steady(known, times)
         else:
             is_telling = _take_turns(known, codes, times, measured.values())
@@ -134,19 +159,13 @@ def told_apart(
             return np.unique(codes, return_inverse=True)[1]
     order = np.argsort(known, kind="stable")
     if (is_new := np.diff(times[order], prepend=np.nan) != 0).mean() < 1 - _MANY_TIES:
-        places = np.empty_like(order)  # among the neighbouring rows that have the same time
-        places[order] = np.arange(len(order)) - np.flatnonzero(is_new)[np.cumsum(is_new) - 1]
+        places = ranks(np.cumsum(is_new))[np.argsort(order)]  # among neighbours of the same time
         if _take_turns(known, known * len(order) + places, times, measured.values()):
             raise InputError(
                 f"{path} has unlike readings for the same times, and no column that tells whose "
                 "each is. Add one, and name it with --group."
             )
     return known
-
-
-def _are_blocks(codes: Array) -> bool:
-    """Whether the rows of each code lie together."""
-    return bool(np.count_nonzero(np.diff(codes)) < len(np.unique(codes)))
 
 
 def _is_steady(codes: Array, times: Array) -> bool:
@@ -180,4 +199,4 @@ def _ties(codes: Array, times: Array) -> float:
 
 
 def _jumps(values: Array) -> float:
-    return float(np.nansum(np.abs(np.diff(values[~np.isnan(values)]))))
+    return float(np.abs(np.diff(values[~np.isnan(values)])).sum())

@@ -1,20 +1,19 @@
 """Which columns of a table tell the time, and the time of each row."""
 
-import logging
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from fedmq_shared.data.tables.dates import DAY, is_written_time, runs_one_way, written
+from fedmq_shared.data.notices import log
+from fedmq_shared.data.tables.clocks import HALF_OF_DAY, from_digits, in_24_hours, time_of_day
+from fedmq_shared.data.tables.dates import DAY, is_written_time, written
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.messages import RECEIVED
-from fedmq_shared.data.tables.numbers import Column
+from fedmq_shared.data.tables.stretches import is_even, runs_on, runs_one_way
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
-
-log = logging.getLogger("fedmq")
 
 _MAX_DELAY = 1  # as Wi-Fi or a busy device causes
 _MAX_METERS = 8  # so few large numbers are more likely serial numbers than times
@@ -24,6 +23,7 @@ _COUNTS_TIME = re.compile(
     r"|elapsed.*|ms|micros|sec(ond)?s|zeit"
 )
 _DAYS_TO_1970 = 25569, 719529, 2440587.5  # as Excel, MATLAB and astronomers count
+_OF_A_DAY = {"hour", "minute", "second"}
 _PARTS = {  # each part's usual names, and its greatest value
     "year": ("year|yr|yy|yyyy", 9999),
     "month": ("month|mon?|mm", 12),
@@ -69,92 +69,80 @@ def read_times(grid: Grid, taken: Collection[str], order: str | None = None) -> 
             unix, is_named = _as_unix(column.rough), _COUNTS_TIME.fullmatch(column_key(name))
             if unix is not None and is_named:
                 dates[name] = unix
-            elif unix is not None and _may_be_unix_times(column):
+            elif (
+                unix is not None and len(column.texts) > _MAX_METERS and _may_be_times(column.rough)
+            ):
                 unnamed[name] = unix
-            elif _runs_on(column.rough) if is_named else name == "t" and _is_even(column.rough):
+            elif runs_on(column.rough) if is_named else name == "t" and is_even(column.rough):
                 counts[name] = column.rough
     dates |= {name: each for name, each in unnamed.items() if _agrees(each, dates, clocks)}
     best = max(dates, key=lambda name: len(grid[name].texts), default="")
-    is_by_day = bool(best) and not (dates[best] > np.floor(dates[best] / DAY) * DAY).any()
+    is_by_day = bool(best) and not (np.diff(np.unique(dates[best])) < DAY - 3600).any()
     parts = _parts(grid, has_date=is_by_day)
     columns, hour = {*dates, *clocks, *counts, *unread, *parts.values()}, parts.get("hour", "")
-    if is_by_day and not clocks:
-        clocks = {name: _from_digits(each) for name, each in counts.items() if each.max() < 240000}
-    if unread and not (dates or parts):
+    values = dates.get(best)
+    if is_by_day and not parts.keys() >= {"year", "day"}:
+        parts = {part: name for part, name in parts.items() if part in _OF_A_DAY}
+    if parts and (is_by_day or not best):
+        is_by_day, spread = True, _from_parts({part: grid[n].rough for part, n in parts.items()})
+        values = spread + (dates[best] if parts.keys() <= _OF_A_DAY else 0)
+    elif best and not is_by_day:
+        parts, clocks = {}, {}
+    halves = [name for name in grid.columns if grid[name].looks_like(HALF_OF_DAY).mean() > 0.5]
+    for name in counts | grid.columns if is_by_day or not best else ():
+        if not (hour or clocks or name in taken or name in dates or name in parts.values()):
+            found = time_of_day(grid, name, values, halves, is_named=name in counts)
+            clocks = {} if found is None else {name: found}
+    if (unread := {n: unread[n] for n in unread if n not in clocks}) and values is None:
         note = "%s: the date in %r cannot be read, so a gap of days is not seen. Use ISO dates."
         log.warning(note, grid.path.name, grid[next(iter(unread))].at(0))
         clocks = clocks or unread
-    clock = next(iter(clocks.values()), None)
-    if (parts and not best) or (is_by_day and (parts or clocks)):
-        values = _from_parts({part: grid[name].rough for part, name in parts.items()})
-        if not parts.keys() & {"year", "month"}:
-            values = values + dates[best]
-        if clock is not None and not hour:
-            values = values + clock
-        return Times(columns, values, True, hour, "parts" if parts else "")
-    delay = _MAX_DELAY if RECEIVED in ([best] if best else clocks) else 0
-    if best:
-        is_iso = grid[best].looks_like(r"^\d{4}-\d\d-\d\d([ T]\d\d:|$)").all()
-        return Times(columns, dates[best], True, hour, "iso" if is_iso else "", delay)
-    if clock is not None:
-        steps = np.diff(clock, prepend=clock[0])
-        midnights = np.where((np.abs(steps) > 0.8 * DAY) & runs_one_way(clock), steps, 0)
-        return Times(columns, clock - DAY * np.cumsum(np.sign(midnights)), True, delay=delay)
-    return Times(columns, next(iter(counts.values()), np.full(len(grid.lines), np.nan)))
+    if values is None and not clocks:
+        return Times(columns, next(iter(counts.values()), np.full(len(grid.lines), np.nan)))
+    clock = "" if hour else max(clocks, key=lambda name: len(grid[name].texts), default="")
+    times = (0 if values is None else values) + clocks.get(clock, np.zeros(1))
+    times = in_24_hours(grid, times, [*filter(None, [clock]), *halves])
+    if values is None:
+        steps = np.diff(times, prepend=times[0])
+        midnights = np.where((np.abs(steps) > 0.8 * DAY) & runs_one_way(times), steps, 0)
+        times = times - DAY * np.cumsum(np.sign(midnights))
+    is_iso = best and not clock and grid[best].looks_like(r"^\d{4}-\d\d-\d\d([ T]\d\d:|$)").all()
+    columns |= {*clocks, *halves} - set(taken)
+    delay = _MAX_DELAY if (best or clock) == RECEIVED else 0
+    return Times(columns, times, True, hour, "parts" if parts else "iso" if is_iso else "", delay)
 
 
 def _as_unix(values: Array) -> Array | None:
     """Unix times, if these could be times of this century: yymmddHHMM[SS], days, or seconds."""
-    sample = values[:: 1 + len(values) // 1000]
-    usual = np.median(np.nan_to_num(sample).clip(0, 1e19))
+    usual = np.median(np.nan_to_num(values[:: 1 + len(values) // 1000]).clip(0, 1e19))
     if 2e9 < usual < 4e9 or 1e11 < usual < 4e11:  # below, a few Unix times may fit by chance
-        scale = 100 if usual < 4e9 else 1
-        parts = np.column_stack(list(_in_pairs(sample, scale).values()))
-        are_valid = (parts >= (0, 0, 0, 1, 1, 0)) & (parts <= (59, 59, 23, 31, 12, 2099))
-        if (are_valid.all(1) & (sample == np.floor(sample))).mean() > 0.98:
-            return _from_parts(_in_pairs(values, scale))
+        digits = values.clip(0, 1e12) * (100 if usual < 4e9 else 1)
+        parts = {part: digits // 100**at % 100 for at, part in enumerate(reversed(_PARTS))}
+        pairs = np.column_stack(list(parts.values()))
+        are_valid = (pairs >= (0, 0, 0, 1, 1, 0)) & (pairs <= (59, 59, 23, 31, 12, 99))
+        if (are_valid.all(1) & (values == np.floor(values))).mean() > 0.98:
+            return _from_parts(parts | {"year": 2000 + parts["year"]})
     for zero in (each for each in _DAYS_TO_1970 if 9.4e8 < DAY * (usual - each) < 4.2e9):
         # A meter's total may be as large, but it does not rise as evenly.
         seconds = np.round(DAY * (values.clip(0, 1e7) - zero))
-        if np.nanmin(seconds) > 0 and (seconds % DAY > 0).any() and _is_even(seconds, 0, 1.5):
+        if np.nanmin(seconds) > 0 and (seconds % DAY > 0).any() and is_even(seconds, 0, 1.5):
             return np.asarray(seconds)
-    return next(
-        (values / unit for unit in (1, 1e3, 1e6, 1e9) if 9.4e8 < usual / unit < 4.2e9), None
-    )
+    units = (unit for unit in (1, 1e3, 1e6, 1e9) if 9.4e8 < usual / unit < 4.2e9)
+    return next((values / unit for unit in units), None)
 
 
-def _in_pairs(values: Array, scale: int) -> dict[str, Array]:
-    """The parts of times that are yymmddHHMMSS once scaled, from the second up."""
-    digits = values.clip(0, 1e12) * scale
-    parts = {part: digits // 100**at % 100 for at, part in enumerate(reversed(_PARTS))}
-    return parts | {"year": 2000 + parts["year"]}
-
-
-def _may_be_unix_times(column: Column) -> bool:
+def _may_be_times(values: Array) -> bool:
     """The clocks of several devices in one table may differ a little, so far rows decide too."""
-    is_drifting = len(column) >= 100 and runs_one_way(column.rough[::10])
-    return len(column.texts) > _MAX_METERS and (is_drifting or _runs_on(column.rough))
+    is_drifting = len(values) >= 100 and runs_one_way(values[::10])
+    return is_drifting or runs_one_way(values) or is_even(np.unique(values))
 
 
 def _agrees(unix: Array, dates: dict[str, Array], clocks: dict[str, Array]) -> bool:
     """Whether numbers tell the time that other columns do, if any does. A counter does not."""
-    if running := list(filter(_runs_on, dates.values())):
+    if running := list(filter(runs_on, dates.values())):
         return any((np.abs(unix - each) < 2 * DAY).mean() > 0.5 for each in running)
     drifts = (np.diff(unix - each) % DAY for each in clocks.values())
     return not clocks or any((np.minimum(d, DAY - d) <= 60).mean() > 0.5 for d in drifts)
-
-
-def _runs_on(values: Array) -> bool:
-    """Whether numbers run as a clock does: one way, or at even steps once they are sorted."""
-    return runs_one_way(values) or _is_even(values)
-
-
-def _is_even(values: Array, share: float = 0.2, slack: float = 0) -> bool:
-    levels, counts = np.unique(values[np.isfinite(values)], return_counts=True)
-    if len(levels) < 10 or (counts == counts.max()).mean() < 0.8:
-        return False
-    steps = np.diff(levels)
-    return bool(np.isclose(steps, np.median(steps), share, slack).mean() > 0.8)
 
 
 def _parts(grid: Grid, *, has_date: bool) -> dict[str, str]:
@@ -168,24 +156,17 @@ def _parts(grid: Grid, *, has_date: bool) -> dict[str, str]:
             if is_valid.mean() > 0.95 and name not in found.values():
                 found.setdefault(part, name)
     if "hour" not in found:
-        found = {part: found[part] for part in ("year", "month", "day") if part in found}
-    if len(found.keys() & {"year", "month", "day"}) > 1:
+        found = {part: name for part, name in found.items() if part not in _OF_A_DAY}
+    if len(found.keys() - _OF_A_DAY) > 1:
         return found
-    return {p: found[p] for p in ("hour", "minute", "second") if p in found and has_date}
-
-
-def _from_digits(clock: Array) -> Array:
-    """Seconds from a time of day that is written as 14, 1430 or 143000."""
-    most = np.nanmax(clock)
-    clock = clock * (10_000 if most <= 24 else 100 if most <= 2400 else 1)
-    return np.asarray(3600 * (clock // 10_000) + 60 * (clock // 100 % 100) + clock % 100)
+    return {p: found[p] for p in found if p in _OF_A_DAY and has_date}
 
 
 def _from_parts(parts: dict[str, Array]) -> Array:
     """Seconds from the parts of a time. Without a day, they are counted from midnight."""
-    seconds: Array = _from_digits(parts.get("hour", np.zeros(1)))
+    seconds: Array = from_digits(parts.get("hour", np.zeros(1)))
     seconds += 60 * parts.get("minute", 0) + parts.get("second", 0)
-    if not parts.keys() & {"year", "month"}:
+    if parts.keys() <= _OF_A_DAY:
         return seconds
     months = 12 * (parts.get("year", 2000) - 1970) + parts.get("month", 1) - 1
     starts = np.nan_to_num(months).clip(-1e5, 1e5).astype(int).astype("M8[M]").astype("M8[s]")

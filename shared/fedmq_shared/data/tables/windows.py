@@ -1,6 +1,5 @@
 """Series to examples: windows and forecasts that stay within a stretch."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,15 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmq_shared.config.settings import Data
+from fedmq_shared.data.notices import log
 from fedmq_shared.data.records import Records, check_size
 from fedmq_shared.data.tables.damage import TooFewRows
 from fedmq_shared.data.tables.stretches import Series, filled_forward
 from fedmq_shared.schema import fill_steps
 from fedmq_shared.tensors.packing import Array
 
-log = logging.getLogger("fedmq")
-
-_TOLERANCE = 0.15  # of a horizon, or of the time between rows
+TOLERANCE = 0.15  # of a horizon, or of the time between rows
 
 
 class Stretch(NamedTuple):
@@ -35,32 +33,20 @@ def paced(
         ratio = step / each.step if step and each.step else 1
         nth = max(1, round(ratio))
         ahead = horizon * ratio / nth
-        if abs(ahead - round(ahead)) > _TOLERANCE * ahead:
+        if abs(ahead - round(ahead)) > TOLERANCE * ahead:
             log.warning(
                 "%s: readings that are %g s apart are left out, as none lies %g s after another. "
                 "Choose a --horizon that suits all logs, which counts steps of %g s.",
                 *(source, each.step, horizon * (step or 0), step),
             )
             continue
+        offsets = range(nth if all_rows else 1)
         for rows in np.split(each.rows, each.starts):
-            yield from (
-                Stretch(rows[at::nth], round(ahead)) for at in range(nth if all_rows else 1)
-            )
-
-
-def is_on_time(seconds: Array, horizon: int, step: float) -> Array:
-    """Which labels, so many seconds after their windows, lie where the horizon puts them."""
-    is_off: Array = np.abs(seconds / step - horizon) > 0.5 + _TOLERANCE * horizon
-    return ~is_off
+            yield from (Stretch(rows[at::nth], round(ahead)) for at in offsets)
 
 
 def windows(
-    records: Records,
-    stretches: Sequence[Stretch],
-    has_label: Array,
-    settings: Data,
-    *,
-    stride: int,
+    records: Records, stretches: Sequence[Stretch], has_label: Array, settings: Data, stride: int
 ) -> tuple[Records, Array, Array]:
     """An example for each window, with the first and the last row that it is made of.
 
@@ -80,10 +66,8 @@ def windows(
     if not len(ends):
         later = f" and a label {records.horizon} rows later" if records.horizon else ""
         flags = "--window or --horizon" if records.horizon else "--window"
-        raise TooFewRows(
-            f"No device in {records.source} has {length} rows{later} with no gap in time. "
-            f"Lower {flags}."
-        )
+        problem = f"No device in {records.source} has {length} rows{later} with no gap in time."
+        raise TooFewRows(f"{problem} Lower {flags}.")
     strides = ends - (places[ends] - length + 1) % stride
     ends = ends[np.diff(strides, prepend=-stride) != 0]
     size = len(ends) * length * records.values[0].nbytes

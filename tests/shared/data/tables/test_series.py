@@ -210,7 +210,8 @@ def test_a_log_that_is_a_little_slower_than_its_clock_ticks_has_no_gaps(read):
 
 def test_a_horizon_is_the_same_time_at_every_rate(tmp_path, caplog):
     for name, every in {"a": 10, "b": 10, "c": 2, "d": 20, "e": 70}.items():
-        (tmp_path / f"{name}.csv").write_text("\n".join(log(range(0, 50 * every, every))))
+        minutes = every * np.arange(50)
+        (tmp_path / f"{name}.csv").write_text("\n".join(log(minutes, minutes + ord(name))))
     settings = resolve({"label": "y", "features": "y"} | FORECAST)
     records = read_records(tmp_path, settings)
     assert {steps[-1] for steps in steps_in(records)} == {20}
