@@ -12,7 +12,7 @@ from fedmq_shared.data.tables.stretches import is_even, runs_on, runs_one_way
 from fedmq_shared.tensors.packing import Array
 
 _AM, _PM = r"(?<![a-z])a\.? ?m\b\.?|上午|午前|오전", r"(?<![a-z])p\.? ?m\b\.?|下午|午後|오후"
-HALF_OF_DAY = rf"(?i)^({_AM}|{_PM})$"
+HALVES = rf"(?i)^({_AM}|{_PM})$"
 # such as 14.30.00, 143000Z, PT14H30M or 2 PM
 _MARKED = r"(?i)^(?:PT|T(?=.{4}))?(\d\d?)[-._h]?(\d\d)?[-._m]?(\d\d)?(?:[sz]| ?[ap]\.?m\.?)?$"
 _NOON, _ONE_PM = 12 * 3600, 13 * 3600
@@ -23,11 +23,21 @@ def in_24_hours(grid: Grid, times: Array, names: list[str]) -> Array:
     """Times from a 12-hour clock, if one of the columns `names` says AM or PM."""
     for column in (grid[name] for name in names):
         if column.looks_like(f"(?i){_AM}|{_PM}").mean() > 0.5 and np.nanmax(times % DAY) < _ONE_PM:
-            halves = column.looks_like(f"(?i){_PM}") - times % DAY // _NOON
-            moved = times + _NOON * halves
+            moved = times + _NOON * (column.looks_like(f"(?i){_PM}") - times % DAY // _NOON)
             if (np.diff(times) < 0).any() or not (np.diff(moved) < 0).any():  # or it is a shift
                 return np.asarray(moved)
     return times
+
+
+def across_days(grid: Grid, clock: Array, names: set[str]) -> tuple[set[str], Array]:
+    """Counts the days by the midnights, or by a column of Excel's that changes only at those."""
+    steps = np.diff(clock, prepend=clock[0])
+    for name in (name for name in sorted(names) if 36500 < grid[name].rough[0] < 74000):
+        rises = np.diff(days := grid[name].rough, prepend=days[0])
+        if (np.sign(rises) * steps < -DAY / 4).sum() > 0.6 * np.count_nonzero(rises):
+            return {name}, clock + DAY * (days - 25569)
+    midnights = np.where((np.abs(steps) > 0.8 * DAY) & runs_one_way(clock), steps, 0)
+    return set(), clock - DAY * np.cumsum(np.sign(midnights))
 
 
 def from_digits(clock: Array, least: float = 0) -> Array:
@@ -48,9 +58,8 @@ def time_of_day(
         return None
     unmarked = partial(re.sub, _MARKED, lambda parts: "".join(parts.groups("00")))
     values = column.rough if column.is_numeric else column.mapped(unmarked).floats
-    if days is None and not runs_one_way(values[:10_000]):
-        return None
-    if len(levels := np.unique(values[np.isfinite(values)])) < 2:
+    may_run = days is not None or runs_one_way(values[:10_000])
+    if not may_run or len(levels := np.unique(values[np.isfinite(values)])) < 2:
         return None
     least = 2401 if column.looks_like(r"^\d{6}").any() or not column.is_numeric else 0
     are_digits = np.isfinite(from_digits(levels, least)).mean() > 0.98

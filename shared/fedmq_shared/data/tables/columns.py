@@ -92,6 +92,8 @@ def read_table(
         values[name] = values[name].clip(-_LARGEST_INPUT, _LARGEST_INPUT)
         measured[name] = np.where(mask, np.nan, measured[name])
     series = labels.coded(grid[group]).codes if group else np.zeros(len(grid.lines), int)
+    hours = (each.rough for name, each in grid.columns.items() if features.is_cyclic(name, each))
+    is_series = settings.has_windows or bool(times.columns) or features.ROW_NUMBER in found.values()
     return Table(
         path,
         {name: column.astype(np.float32) for name, column in values.items()},
@@ -105,7 +107,7 @@ def read_table(
         _series(grid, series, times.values, found, measured) if settings.has_windows else series,
         times,
         {name: column for name, column in grid.columns.items() if name in times.columns},
-        settings.has_windows or bool(times.columns) or _has_counter(grid, found),
+        is_series or any(map(features.counts, hours)),
         grid.lines,
         repeats.row_keys(grid, "" if settings.horizon else label) if keyed else contents[:0],
         contents,
@@ -165,9 +167,3 @@ def _series(
 
     others = {name: grid[name] for name in filter(may_name_series, found)}
     return told_apart(grid.path, groups, times, others, measured)
-
-
-def _has_counter(grid: Grid, found: features.Kinds) -> bool:
-    """Whether a row number or an hour shows that the rows follow one another."""
-    cyclic = (each.rough for n, each in grid.columns.items() if features.is_cyclic(n, each))
-    return features.ROW_NUMBER in found.values() or any(map(features.counts, cyclic))

@@ -78,11 +78,11 @@ def _unzipped(file: Path) -> Path:
 
 def _first_copies(tables: Sequence[Table]) -> Array:
     """The mask of the rows that no earlier table has. With no time, only a log's archive can."""
-    paths, times = [each.path for each in tables], [each.times.values for each in tables]
-    kept = once_in_all(paths, times, [each.contents for each in tables])
-    for table, own in zip(tables, kept, strict=True):
-        if (plain := _unzipped(table.path)) != table.path and plain in paths:
-            own &= ~np.isin(table.keys, tables[paths.index(plain)].keys)
+    keys = {table.path: table.keys for table in tables}
+    kept = once_in_all(list(keys), [t.times.values for t in tables], [t.contents for t in tables])
+    for path, own in zip(keys, kept, strict=True):
+        if (plain := _unzipped(path)) != path and plain in keys:
+            own &= ~np.isin(keys[path], keys[plain])
     return np.concatenate(kept)
 
 
@@ -109,8 +109,7 @@ def _inputs(source: Path, tables: Sequence[Table], settings: Data) -> Records:
         for column, place in enumerate(places_in(columns, names)):
             if place is not None:
                 values[rows, column] = table.features[names[place]]
-                if (is_glitch := table.glitches.get(names[place])) is None:
-                    continue
+                is_glitch = table.glitches.get(names[place], False)
                 if settings.task == "anomaly":
                     has_glitch[rows] |= is_glitch
                 else:

@@ -33,11 +33,9 @@ def mixed_measurements(grid: Grid, used: Sequence[str]) -> str | None:
     values = [name for name in map(grid.match, _VALUE_NAMES) if name and name in used]
     for name in filter(None, map(grid.match, NAME_NAMES if values else ())):
         if name not in used and len(kinds := sorted(grid[name].distinct)) > 1:
-            return (
-                f"{grid.path} has one measurement a row: {values[0]!r} mixes "
-                f"{', '.join(kinds[:10])}. Name these with --label or --features, "
-                "and each becomes a column."
-            )
+            mixes = f"{values[0]!r} mixes {', '.join(kinds[:10])}"
+            fix = "Name these with --label or --features, and each becomes a column."
+            return f"{grid.path} has one measurement a row: {mixes}. {fix}"
     return None
 
 

@@ -63,8 +63,7 @@ def objects_in(
 
 
 def _next_object(text: str, start: int) -> int:
-    between = _BETWEEN_OBJECTS.match(text, start)
-    return between.end() if between else start
+    return between.end() if (between := _BETWEEN_OBJECTS.match(text, start)) else start
 
 
 def _objects(path: Path, text: str, *, growing: bool) -> Iterator[Record]:

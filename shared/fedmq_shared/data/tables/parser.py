@@ -56,8 +56,7 @@ class Rows:
         """The mask of the rows whose cell at this place begins with `text`."""
         starts = self.starts.take(self.firsts + place, mode="clip")
         start = text.encode()[:MAX_CELL_BYTES]
-        mask: Array = self._from_each_byte(len(start))[starts] == start
-        return mask
+        return np.asarray(self._from_each_byte(len(start))[starts] == start)
 
     def _from_each_byte(self, size: int) -> Array:
         return np.ndarray(len(self.content) - size, f"S{size}", self.content, 0, (1,))

@@ -48,9 +48,8 @@ def read_tables(
     delay, with_gaps = max(table.times.delay for table in tables), settings.has_windows
     series = [in_time(rows, times, with_gaps=with_gaps, delay=delay) for rows in by_code(numbers)]
     in_seconds = all(table.times.are_seconds for table in tables)
-    if settings.horizon:
-        steps = [each.step for each in series if each.step and in_seconds]
-        records = replace(records, step=(step or median_high(steps)) if steps else None)
+    if settings.horizon and in_seconds and (steps := [each.step for each in series if each.step]):
+        records = replace(records, step=step or median_high(steps))
     stretches = list(paced(str(source), series, records.horizon, records.step, all_rows=False))
     if gaps := sum(len(each.starts) for each in series):
         log.info("No example spans a gap in time, or a clock that steps back: %d.", gaps)

@@ -110,10 +110,8 @@ def in_time(rows: Array, times: Array, *, with_gaps: bool = True, delay: float =
 
 def _recur(places: Array) -> bool:
     """Whether these come at about even distances, as rounding does and lost readings do not."""
-    if len(places) < 10:
-        return False
-    low, high = np.quantile(np.diff(places), [0.25, 0.75])
-    return bool(high < 1.5 * low)
+    spaces = np.diff(places)
+    return len(places) >= 10 and bool(np.quantile(spaces, 0.75) < 1.5 * np.quantile(spaces, 0.25))
 
 
 def _order(times: Array) -> Array:

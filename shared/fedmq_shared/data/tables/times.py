@@ -7,7 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmq_shared.data.notices import log
-from fedmq_shared.data.tables.clocks import HALF_OF_DAY, from_digits, in_24_hours, time_of_day
+from fedmq_shared.data.tables.clocks import (
+    HALVES,
+    across_days,
+    from_digits,
+    in_24_hours,
+    time_of_day,
+)
 from fedmq_shared.data.tables.dates import DAY, is_written_time, written
 from fedmq_shared.data.tables.grid import Grid
 from fedmq_shared.data.tables.messages import RECEIVED
@@ -88,7 +94,7 @@ def read_times(grid: Grid, taken: Collection[str], order: str | None = None) -> 
         values = spread + (dates[best] if parts.keys() <= _OF_A_DAY else 0)
     elif best and not is_by_day:
         parts, clocks = {}, {}
-    halves = [name for name in grid.columns if grid[name].looks_like(HALF_OF_DAY).mean() > 0.5]
+    halves = [name for name in grid.columns if grid[name].looks_like(HALVES).mean() > 0.5]
     for name in counts | grid.columns if is_by_day or not best else ():
         if not (hour or clocks or name in taken or name in dates or name in parts.values()):
             found = time_of_day(grid, name, values, halves, is_named=name in counts)
@@ -103,9 +109,8 @@ def read_times(grid: Grid, taken: Collection[str], order: str | None = None) -> 
     times = (0 if values is None else values) + clocks.get(clock, np.zeros(1))
     times = in_24_hours(grid, times, [*filter(None, [clock]), *halves])
     if values is None:
-        steps = np.diff(times, prepend=times[0])
-        midnights = np.where((np.abs(steps) > 0.8 * DAY) & runs_one_way(times), steps, 0)
-        times = times - DAY * np.cumsum(np.sign(midnights))
+        day, times = across_days(grid, times, grid.columns.keys() - set(taken))
+        columns |= day
     is_iso = best and not clock and grid[best].looks_like(r"^\d{4}-\d\d-\d\d([ T]\d\d:|$)").all()
     columns |= {*clocks, *halves} - set(taken)
     delay = _MAX_DELAY if (best or clock) == RECEIVED else 0

@@ -77,9 +77,8 @@ def windows(
     inputs = np.lib.stride_tricks.sliding_window_view(values, length, axis=0)[first]
     if records.horizon:
         inputs, first = _filled(inputs, values, first, places)
-    cut = replace(cut, values=inputs if settings.window else inputs[..., 0])
-    if records.labels is not None:
-        cut = replace(cut, labels=records.labels[rows[last]])
+    labels = None if records.labels is None else records.labels[rows[last]]
+    cut = replace(cut, values=inputs if settings.window else inputs[..., 0], labels=labels)
     return replace(cut, blocks=numbers[ends], repeats=_repeats(first, last)), first, last
 
 

@@ -1,7 +1,7 @@
 """A time of day in a column of its own is known by its values, and a measurement is never one."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -73,6 +73,16 @@ def test_every_form_gives_the_order_the_gaps_and_the_step(read, form, step):
 @pytest.mark.parametrize(("names", "form"), [FORMS["digits"], ("b", "{t:%H%M%S}")])
 def test_digits_carry_at_sixty_with_or_without_a_date(read, names, form, step):
     assert_in_time(read(log(names, form, step), **FORECAST), step)
+
+
+@pytest.mark.parametrize("clock", ["%T", "%H%M%S"])
+def test_a_spreadsheets_whole_days_are_the_date_of_a_clock(read, clock):
+    def row(n):
+        t = START + timedelta(minutes=10 * int(n), days=int(n >= 100))
+        return f"{(t.date() - date(1899, 12, 30)).days},{t:{clock}},{60_000 - 7 * n},{n}.5"
+
+    records = read(["a,b,tank,y", *map(row, range(300))], **FORECAST)
+    assert (records.columns, len(records)) == (("tank", "y"), 300 - 2 * 4)
 
 
 def test_six_digits_just_after_midnight_end_in_seconds(read):
