@@ -66,7 +66,7 @@ def time_of_day(
     if is_named and days is not None:
         length = next((n for n in _DAY_LENGTHS if 0.9 * n < levels[-1] <= n), DAY)
         if levels[-1] <= length and not (are_digits and (values % 1 != 0.5).all()):
-            return values * DAY / length
+            return np.asarray(values * DAY / length)
     if not are_digits:
         return None
     seconds = in_24_hours(grid, from_digits(values, least), [name, *halves])

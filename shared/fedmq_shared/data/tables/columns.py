@@ -165,5 +165,5 @@ def _series(
             return found[name] in (features.IDENTIFIER, features.TEXT)
         return not ((grid[name].rough % 1).any() or features.is_cyclic(name, grid[name]))
 
-    others = {name: grid[name] for name in filter(may_name_series, found)}
+    others: dict[str, Cells] = {name: grid[name] for name in filter(may_name_series, found)}
     return told_apart(grid.path, groups, times, others, measured)

@@ -19,7 +19,7 @@ _MONTH = r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = rf"\d[-/.年]\d\d?[-/.月]\d|\d[-/. ]+{_MONTH}[-/., ]+\d|{_MONTH}\.? +\d\d?\w*,? \d"
 _DATE_OR_TIME = (  # but no MAC address
     rf"^(?!(\w\w:){{5}}).*({_DATE}|\d:\d\d)|^\d{{8}}[T_ -]\d|^\d{{6}}[T_ -]\d{{4}}"
-    r"|^\d{4}(-(W?\d\d|\d{3})\b|_\d\d_\d\d)|\b(?i:date|time\w*)\(\W?\d{4}|^@\d{10}"
+    r"|^\d{4}(-(W?\d\d|\d{3})\b|_\d\d_\d\d)|\b(?i:date|time)\w*\(\W?\d{4}|^@\d{10}"
 )
 _CLOCK = re.compile(  # after a date in digits, its parts may have any mark between them, or none
     rb"(?:^(?:\d{8}[T_ -]?|\d{6}[T_ -])(?=(?:\d\d){2,3}(?:\d{3})?(?!\d))|^\d{4}:\d\d:\d\d "

@@ -89,8 +89,8 @@ def _shared_span(times: Array, sums: Array, other_times: Array, other_sums: Arra
     inside = np.flatnonzero((times >= other_times[0]) & (times <= other_times[-1]))
     places = np.searchsorted(other_times, times[inside])
     is_there, is_same = other_times[places] == times[inside], other_sums[places] == sums[inside]
-    is_full = is_there.sum() > 0.75 * max(len(inside), np.ptp(places))
-    return inside[is_there & is_same & is_full & is_same[is_there][1:-1].all()]
+    is_full = is_there.sum() > 0.75 * max(len(inside), int(np.ptp(places)))
+    return inside.compress(is_there & is_same & is_full & is_same[is_there][1:-1].all())
 
 
 def grouped(keys: Array) -> tuple[Array, Array, Array]:
