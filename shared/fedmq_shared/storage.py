@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock, Timeout
@@ -255,8 +254,12 @@ def _digest(arrays: Tensors) -> str:
 
 def decoded(content: bytes, source: Path) -> str:
     """The text of the file `source`, with plain line ends and no byte-order mark."""
-    if content.isascii() and b"\0" not in content and b"\r" not in content:
-        return content.decode().rstrip("\x1a")  # the library would make several copies
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    if b"\0" not in content:
+        with suppress(UnicodeDecodeError):
+            return newlines.decode(content.decode("utf-8-sig"), final=True).rstrip("\x1a")
+    import charset_normalizer  # it takes 3 MiB, and makes several copies of the text
+
     match = charset_normalizer.from_bytes(
         content,
         # Given more code pages, it takes a lone é or ² among numbers for another alphabet's.
@@ -269,5 +272,4 @@ def decoded(content: bytes, source: Path) -> str:
     if match.encoding not in ("ascii", "utf_8", "utf_16"):
         message = "%s is read as %s. If its words come out garbled, save it as UTF-8."
         log.warning(message, source.name, match.encoding)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     return newlines.decode(str(match), final=True).rstrip("\0\x1a")
