@@ -1,6 +1,5 @@
 """Reads CIFAR-10 from binary batches, Python batches or images, without unpickling."""
 
-import pickletools
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +38,8 @@ def _read_binary(path: Path) -> Part:
 
 def _read_python(path: Path) -> Part:
     """Picks the pixels and the labels out of a pickle's opcodes, without running them."""
+    import pickletools  # a small device seldom needs it
+
     pixels, labels, in_labels = b"", [], False
     for opcode, argument, _ in pickletools.genops(path.read_bytes()):
         if isinstance(argument, str | bytes):
