@@ -18,6 +18,7 @@ ACCURACY_DROP = 0.005  # the least fall that raises α
 ALPHA_DECAY = 0.8
 LEVEL_SPEED = 20.0  # times alpha-step: how far log α moves if all the work is missing
 MIN_LEVEL, MAX_LEVEL = 1 / 16, 4.0  # of α, over its start
+MAX_IDLE_LEVEL = 64.0  # only a round that nobody joins takes α past MAX_LEVEL
 BETA_STEP = 0.15  # in a round whose load is twice the aim
 GIVE_WAY = 0.5  # how strongly α and γ fall while β is raised
 GAMMA_STEP = 0.2  # in a round whose CPU time is twice the budget
@@ -51,6 +52,7 @@ class PriceController:
         self._control = control
         self._integrals = dict.fromkeys(("accuracy", "communication", "compute"), 0.0)
         self._levels: dict[float, float] = {}  # α over its start, by that start, so a new one has 1
+        self._last_reset = ""
         self._needed = control.participation or 1.0
         self._last_demand = 0.0
         self._recent_accuracy: list[float] = []
@@ -98,9 +100,19 @@ class PriceController:
     def retune(self, control: Control) -> None:
         self._control = control
 
+    def reset_alpha(self, request: str | None) -> list[Change]:
+        """Take α back to its start. A request with an id does so once, however often it comes."""
+        before = self.prices
+        if request != self._last_reset:
+            self._levels, self._integrals["accuracy"] = {}, 0.0
+        if request is not None:
+            self._last_reset = request
+        return changes_between(before, self.prices, "α was set anew")
+
     def state_dict(self) -> dict[str, Any]:
         recent = {"last_demand": self._last_demand, "recent_accuracy": self._recent_accuracy}
-        return self._integrals | recent | {"levels": self._levels, "needed": self._needed}
+        alpha = {"levels": self._levels, "needed": self._needed, "last_reset": self._last_reset}
+        return self._integrals | recent | alpha
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._integrals = {name: float(state[name]) for name in self._integrals}
@@ -108,6 +120,7 @@ class PriceController:
         self._recent_accuracy = list(state["recent_accuracy"])
         self._levels = dict(state.get("levels", {}))  # formats 1 and 2 have neither
         self._needed = float(state.get("needed", self._needed))
+        self._last_reset = state.get("last_reset", "")
 
     @property
     def _level(self) -> float:
@@ -170,6 +183,8 @@ class PriceController:
             reason += f", and the aim is {signals.needed:.0%}"
             if f"{self._needed:.0%}" != f"{signals.needed:.0%}":
                 reason += f" in place of {self._needed:.0%}"
+            if signals.needed == 1:  # or α would rise only once work had been lost
+                step, reason = speed, "every eligible client is needed"
             self._needed = signals.needed
         paced = -min(speed, 1.0) / 2 * _excess(signals.paid, signals.allowance + 1e-12)
         if signals.allowance < math.inf and (paced < step or not signals.needed):
@@ -178,7 +193,8 @@ class PriceController:
                 f"{signals.paid:.3g} was paid, and the purse has {signals.allowance:.3g} a round"
             )
         level = self._level * math.exp(min(step, math.log(MAX_LEVEL)))
-        self._levels = {self._control.alpha: max(MIN_LEVEL, min(level, MAX_LEVEL))}
+        most = MAX_IDLE_LEVEL if signals.supplied == 0 else max(MAX_LEVEL, self._level)
+        self._levels = {self._control.alpha: max(MIN_LEVEL, min(level, most))}
         return reason
 
     def _integrate(self, name: str, step: float) -> None:

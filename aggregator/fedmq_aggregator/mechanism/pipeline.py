@@ -201,7 +201,9 @@ class RoundPipeline:
             earned = self.reward.pay(contribution)
         else:
             bonus = earned = 0.0
-        pay = min(earned - terms.byte_price * upload.counted_bytes, max(0.0, purse))
+        # A device joins before its gain is known, so a charge past its earnings would be a debt.
+        charge = min(terms.byte_price * upload.counted_bytes, max(0.0, earned))
+        pay = min(earned - charge, max(0.0, purse))
         reported = upload.telemetry._asdict() if upload.telemetry else {}
         return Entry(
             round_,

@@ -38,10 +38,10 @@ class Progress:
 
         Early steps are much the same from any sample of the fleet, and the last ones are not.
         """
+        least = min(max(LEAST_NEED, MIN_JOINERS / clients), 1.0)
         if not self.is_learning:
-            return LEAST_NEED
-        needs = (SHORT_RUN / rounds) ** 2, LAST_ROUNDS / rounds_left, MIN_JOINERS / clients
-        return min(max(LEAST_NEED, *needs), FULL_NEED)
+            return least
+        return max(least, min(max((SHORT_RUN / rounds) ** 2, LAST_ROUNDS / rounds_left), FULL_NEED))
 
     def observe(self, score: Score) -> None:
         loss, accuracy = -score.quality, score.balanced or score.accuracy

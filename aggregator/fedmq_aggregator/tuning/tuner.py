@@ -108,6 +108,9 @@ class Tuner:
         self.settings = settings
         self._controller.retune(settings)
 
+    def reset_alpha(self, request: str | None) -> list[Change]:
+        return self._controller.reset_alpha(request)
+
     def purse_left(self, state: ServerState) -> float:
         if self.settings.purse is None:
             return math.inf

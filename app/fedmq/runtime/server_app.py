@@ -132,7 +132,7 @@ class ServerApp:
             max_message_size=network.layout.max_message_size,
         )
         drop_overruled(store.folder, settings)
-        tuning = TuningWatcher(store.folder, lambda changes: self.retune(changes, "fedmq tune"))
+        tuning = TuningWatcher(store.folder, self.retune)
         self.run.on_commit += [self._after_round, lambda _: tuning.check()]
 
     def link_up(self, post_up: Callable[[Posted], None], on_ready: Callable[[], None]) -> None:
@@ -141,7 +141,12 @@ class ServerApp:
         handover = self.aggregator.handover
         self.aggregator.site = Downlink(self.run, self._spec.site, handover, post_up, on_ready)
 
-    def retune(self, changes: Mapping[str, Any], source: str = "the scenario") -> None:
+    def retune(
+        self,
+        changes: Mapping[str, Any],
+        source: str = "the scenario",
+        alpha_request: str | None = None,
+    ) -> None:
         """Change budgets and prices between rounds, and record it."""
         before = self.settings
         self.settings = retuned(before, changes, len(self.aggregator.sessions.online))
@@ -150,6 +155,8 @@ class ServerApp:
         if self.aggregator.state is State.GATHERING:  # a restart applies the earlier ones again
             listed = {change.weight: change.new for _, change in database.changes()}
             made = [each for each in made if listed.get(each.weight, each.old) != each.new]
+        if "alpha" in changes:
+            made += self.run.tuner.reset_alpha(alpha_request)
         with database.transaction():
             database.add_changes(self.run.state.round, made)
 

@@ -1,6 +1,7 @@
 """Changes budgets and control settings while a run goes on, through a file in its folder."""
 
 import logging
+import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fedmq_shared.errors import InputError
 log = logging.getLogger("fedmq")
 
 FILE = "tuning.toml"
+ALPHA_REQUEST = "alpha_request"  # an id, since the whole file is applied after each change to it
 
 
 def retuned(settings: Settings, changes: Mapping[str, Any], clients: int) -> Settings:
@@ -46,15 +48,14 @@ def request(folder: Path, changes: Mapping[str, Any]) -> None:
         clients = len(database.state().clients)
     file = folder / FILE
     begun, earlier = resolve({}, folder / stored.FILE), _read_changes(file) if file.exists() else {}
-    sets_alpha, changes = "alpha" in changes, earlier | dict(changes)
+    alpha_request = earlier.pop(ALPHA_REQUEST, "")
+    if "alpha" in changes:
+        alpha_request = secrets.token_hex(8)
+    changes = earlier | dict(changes)
     tuned = retuned(begun, changes, clients)
-    if sets_alpha and tuned.alpha == earlier.get("alpha", begun.alpha):
-        log.warning(
-            "α already started from %g, so it stays where it has been steered since. "
-            "To set it anew, give any other value.",
-            tuned.alpha,
-        )
     values = {key: getattr(tuned, key) for key in changes}
+    if alpha_request:
+        values[ALPHA_REQUEST] = alpha_request
     write_toml(file, {key: "none" if value is None else value for key, value in values.items()})
 
 
@@ -99,7 +100,7 @@ def _read_changes(file: Path) -> dict[str, Any]:
 class TuningWatcher:
     """Applies the changes that `fedmq tune` leaves in a run's folder."""
 
-    def __init__(self, folder: Path, retune: Callable[[Mapping[str, Any]], None]) -> None:
+    def __init__(self, folder: Path, retune: Callable[[Mapping[str, Any], str, str], None]) -> None:
         self._retune = retune
         self._file = folder / FILE
         self._seen: tuple[int, int] | None = None
@@ -115,7 +116,8 @@ class TuningWatcher:
         self._seen = status.st_mtime_ns, status.st_ino
         try:
             changes = _read_changes(self._file)
-            self._retune(changes)
+            alpha_request = str(changes.pop(ALPHA_REQUEST, ""))
+            self._retune(changes, "fedmq tune", alpha_request)
         except InputError as error:
             log.warning("Ignored %s: %s", self._file, error)
         else:

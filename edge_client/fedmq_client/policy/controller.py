@@ -22,10 +22,12 @@ from fedmq_shared.protocol.messages import (
     Skip,
     SkipReason,
 )
-from fedmq_shared.state_dict import has_state
+from fedmq_shared.state_dict import has_state, pack_state, unpack_state
 from fedmq_shared.tensors.packing import Array
 
 log = logging.getLogger("fedmq.client")
+
+RECORD = "run_record"  # the key of the device's costs and gains, among those of its policies
 
 
 def built_in_policy(spec: str, class_counts: Array, rng: np.random.Generator) -> Policy:
@@ -65,13 +67,19 @@ class ParticipationController:
         self._daily = DailyBytes()
         self._daily.by_hour[...] = self._saved.get("daily_bytes", self._daily.by_hour)
         self._counted_bytes = 0
-        self.enter_run()
+        self._run, self.costs, self._worth = b"", CostMeter(), Worth()
+        if RECORD in self._saved:
+            record = unpack_state(self._saved.pop(RECORD).tobytes())
+            self._run = record["run"]
+            self.costs.load_state_dict(record["costs"])
+            self._worth.load_state_dict(record["worth"])
         self._followed = DEFAULT_POLICY if policy is None else None
         self._use(DEFAULT_POLICY if policy is None else policy)
 
-    def enter_run(self) -> None:
-        """Forget the costs and gains of another run's model."""
-        self.costs, self._worth = CostMeter(), Worth()
+    def enter_run(self, run: bytes) -> None:
+        """Forget any costs and gains of another run's model."""
+        if run != self._run:
+            self._run, self.costs, self._worth = run, CostMeter(), Worth()
 
     def hide_classes(self) -> None:
         """Keep the device's class counts from the policy, whose choices would give them away."""
@@ -126,9 +134,10 @@ class ParticipationController:
         state = self.policy.state_dict() if has_state(self.policy) else {}
         if self._limits.daily_bytes:
             state["daily_bytes"] = self._daily.by_hour
-        if state:
-            self._saved |= state
-            self._store.save("policy", self._saved)
+        self._saved |= state
+        costs, worth = self.costs.state_dict(), self._worth.state_dict()
+        record = pack_state({"run": self._run, "costs": costs, "worth": worth})
+        self._store.save("policy", self._saved | {RECORD: np.frombuffer(record, np.uint8)})
 
     def _use(self, policy: Policy | str) -> None:
         if isinstance(policy, str):
@@ -170,7 +179,8 @@ class ParticipationController:
         costs = payoff.costs(
             terms.round_seconds, workload.size, workload.transfer_seconds, workload.train_seconds
         )
-        cost = payoff.cost(terms.beta, terms.gamma, *costs) + terms.byte_price * workload.size
+        charge = terms.byte_price * workload.size * self.costs.size_factor
+        cost = payoff.cost(terms.beta, terms.gamma, *costs) + charge
         return Bid(offer, cost if workload.train_seconds else 0.0)
 
     def _ask_policy(self, seen: Observation, have: int | None) -> Join | Skip:

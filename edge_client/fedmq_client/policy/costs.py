@@ -1,7 +1,7 @@
 """Measures what a round costs this device, and fits its work to the round's time limit."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedmq_shared.averages import ema
 from fedmq_shared.protocol.messages import Telemetry
@@ -36,6 +36,8 @@ class CostMeter:
     def __init__(self) -> None:
         self.round_trip = MIN_ROUND_TRIP
         """From the device's latest choice to the aggregator's answer."""
+        self.size_factor = 1.0
+        """The bytes that its last join moved, over the estimate of them."""
         self._train_seconds: float | None = None  # for full work on an idle device
         self._seconds_per_byte = 0.0  # on a link with no delay to speak of
         self._usual_load = self._usual_lag = math.inf
@@ -49,9 +51,11 @@ class CostMeter:
     def transfer_seconds(self, size: int) -> float:
         return size * self._seconds_per_byte * self._lag
 
-    def observe(self, report: Telemetry, load: float) -> None:
-        self._train_seconds = report.train_seconds / report.work / max(1.0, load)
-        self.observe_transfer(report.bytes_down + report.bytes_up, report.transfer_seconds)
+    def observe(self, report: Telemetry, expected: Workload) -> None:
+        self._train_seconds = report.train_seconds / report.work / max(1.0, expected.load)
+        size = report.bytes_down + report.bytes_up
+        self.size_factor = size / expected.size if expected.size else 1.0
+        self.observe_transfer(size, report.transfer_seconds)
 
     def observe_transfer(self, size: int, seconds: float) -> None:
         self._seconds_per_byte = seconds / max(1, size) / self._lag
@@ -74,6 +78,21 @@ class CostMeter:
         work = min(1.0, max(least_work, for_training / (training + 1e-9)))
         training *= work
         return Workload(work, density_share, size, transfer, training, load, least_work, slowdown)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "round_trip": self.round_trip,
+            "size_factor": self.size_factor,
+            "train_seconds": self._train_seconds,
+            "seconds_per_byte": self._seconds_per_byte,
+            "usual": [self._usual_load, self._usual_lag],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.round_trip, self.size_factor = state["round_trip"], state["size_factor"]
+        self._train_seconds = state["train_seconds"]
+        self._seconds_per_byte = state["seconds_per_byte"]
+        self._usual_load, self._usual_lag = state["usual"]
 
     @property
     def _lag(self) -> float:

@@ -85,8 +85,10 @@ class DQNPolicy:
     def learn(self, outcome: Outcome) -> None:
         if self._last:
             seen, _ = self._last
-            cost = outcome.pay - outcome.payoff
-            self._last_payoff = outcome.pay - _scarcity(seen) * cost
+            pay, cost, terms = outcome.pay, outcome.pay - outcome.payoff, seen.terms
+            if terms.byte_price and not pay:  # count the whole charge, or it learns to ignore it
+                pay = min(0.0, terms.alpha * outcome.gain - terms.byte_price * seen.expected_bytes)
+            self._last_payoff = pay - _scarcity(seen) * cost
 
     def state_dict(self) -> Tensors:
         return {"q_online": self._dqn.online.weights, "q_target": self._dqn.target.weights}

@@ -1,6 +1,7 @@
 """What a device expects to gain by joining, from its receipts."""
 
 import math
+from typing import Any
 
 from fedmq_client.policy.interfaces import Outcome
 from fedmq_shared import payoff
@@ -31,7 +32,8 @@ class Worth:
         self._is_owed_pay = terms.alpha > 0 and not terms.byte_price
         self.join_rate = payoff.next_join_rate(self.join_rate, joined)
         self._rejections *= FORGIVING
-        grows = not joined and terms.round_seconds is not None  # the paper has no such rule
+        # The paper has no such rule. While a budget binds all rest, so none gains on the others.
+        grows = not joined and terms.round_seconds is not None and not terms.byte_price
         self._growth = min(self._growth + GROWTH, MAX_GROWTH) if grows else 0.0
 
     def add_outcome(self, outcome: Outcome, work: float) -> None:
@@ -41,3 +43,15 @@ class Worth:
         elif outcome.pay:
             self._rejections = max(0.0, self._rejections - 1)
         self._gain = ema(self._gain, outcome.gain / math.sqrt(work), GAIN_DECAY)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "join_rate": self.join_rate,
+            "gain": self._gain,
+            "growth": self._growth,
+            "rejections": self._rejections,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.join_rate, self._gain = state["join_rate"], state["gain"]
+        self._growth, self._rejections = state["growth"], state["rejections"]

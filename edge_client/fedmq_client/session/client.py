@@ -270,7 +270,7 @@ class Client:
         self._leave_round()
         self._choices.enter_run()
         self._run = welcome.run
-        self.controller.enter_run()
+        self.controller.enter_run(welcome.run)
         self._store.save("run", {"id": np.frombuffer(welcome.run, np.uint8)})
         self._model = LocalModel(source.layout, welcome, self._store, source.initial_weights)
         unsent = source.enter(welcome, self._model)
@@ -398,7 +398,7 @@ class Client:
         self._ask_for_final_model()
         status = self.controller.sensors()
         joined.update = joined.report(self._run, work, self._upload_speed, status)
-        self.controller.costs.observe(joined.update.telemetry, joined.workload.load)
+        self.controller.costs.observe(joined.update.telemetry, joined.workload)
         self._upload(joined)
 
     def _on_failure(self, joined: JoinedRound, error: Exception) -> None:

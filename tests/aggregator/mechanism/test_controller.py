@@ -61,6 +61,18 @@ def test_alpha_stays_with_no_target_or_no_step():
     assert after(CALM._replace(supplied=0, needed=0.9), alpha_step=0)[0].alpha == 0.5
 
 
+def test_alpha_does_not_wait_for_a_skip_when_every_client_is_needed():
+    alphas = [after(*[CALM._replace(supplied=1, needed=1)] * n)[0].alpha for n in (1, 2, 9)]
+    assert alphas == pytest.approx([0.5 * math.e, 2, 2])
+
+
+def test_only_a_round_that_nobody_joins_takes_alpha_past_its_bound():
+    short, empty = [CALM._replace(supplied=0.1)] * 20, CALM._replace(supplied=0)
+    assert after(*short)[0].alpha == 2
+    assert after(*short, empty, *short)[0].alpha == pytest.approx(2 * math.exp(0.4))
+    assert after(*[empty] * 20)[0].alpha == 32
+
+
 def test_the_purse_outranks_the_need_for_work():
     prices, (change,) = after(CALM._replace(supplied=0, allowance=0.5))
     assert prices.alpha < 0.5 and "purse" in change.reason

@@ -38,6 +38,23 @@ def test_with_no_price_hardly_anyone_works():
     assert sum(len(row["joined"]) for row in rounds[10:]) < 0.15 * 8 * 10
 
 
+@pytest.mark.parametrize("clients", [1, 2])
+def test_a_tiny_fleet_trains_in_nearly_every_round_unless_it_is_unpaid(clients):
+    def rounds_with_work(**settings):
+        fleet = digits(clients=clients, rounds=30, local_epochs=1, **settings)
+        return sum(bool(row["joined"]) for row in fleet.simulate().summary["rounds"])
+
+    assert rounds_with_work() >= 29 and rounds_with_work(mode="sync") >= 27
+    assert rounds_with_work(alpha=0, alpha_step=0) <= 6
+
+
+def test_a_tight_budget_is_held_with_no_debt(tmp_path):
+    result = digits(clients=8, rounds=40, local_epochs=1, budget=12_000, out=tmp_path).simulate()
+    assert sum(row["bytes"] for row in result.summary["rounds"][10:]) < 30 * 12_000
+    ledger = entries(tmp_path)
+    assert min(entry.pay for entry in ledger) == 0 < sum(entry.charge for entry in ledger)
+
+
 def test_a_purse_is_paced_and_never_passed(tmp_path):
     purse = 0.3 * paid(digits(**FLEET).simulate())
     result = digits(**FLEET, purse=purse, out=tmp_path).simulate()
@@ -62,26 +79,30 @@ def test_a_rule_that_pays_by_weight_pays_no_more_for_short_work(tmp_path):
     assert [entry.pay for entry in trials] == pytest.approx([1 / 3] * 3)
 
 
-def test_prices_and_the_purse_can_be_tuned(tmp_path, caplog):
+def test_prices_and_the_purse_can_be_tuned(tmp_path):
     changes = {"alpha": 2, "beta": 0.7, "gamma": 0.1, "purse": 1e6}
     with tiny(rounds=8, out=tmp_path).simulation() as simulation:
         simulation.clock.at(1.0, lambda: tuning.request(tmp_path, changes))
         rounds = simulation.run().summary["rounds"]
     assert (2, 0.7, 0.1) in [(row["alpha"], row["beta"], row["gamma"]) for row in rounds]
-    assert "already started" not in caplog.text
-    tuning.request(tmp_path, {"alpha": 2})
-    assert "α already started from 2" in caplog.text
 
 
 def test_the_rise_of_beta_is_charged_on_the_bytes_that_were_counted(tmp_path):
-    rounds = tiny(rounds=8, budget=1000, codec="dense", out=tmp_path).simulate().summary["rounds"]
-    first, *_, last = entries(tmp_path)
+    (tmp_path / "rule.py").write_text("def lavish(contribution):\n    return 1000.0\n")
+    settings = {"rounds": 8, "budget": 1000, "codec": "dense"}
+    rich = tiny(**settings, reward=f"{tmp_path}/rule.py:lavish", out=tmp_path / "rich")
+    rounds = rich.simulate().summary["rounds"]
+    first, *_, last = entries(tmp_path / "rich")
     price = (
         4 * rounds[-1]["alpha"] * (rounds[-1]["beta"] - 0.3) / (2 * 84)
     )  # the model has 84 bytes
     assert first.charge == 0 < last.charge == pytest.approx(price * last.counted_bytes)
-    assert last.pay == pytest.approx(last.alpha * last.gain + last.bonus - last.charge)
-    assert last.counted_bytes > last.bytes_up and "verify" in audit.verify(tmp_path)
+    assert last.pay == pytest.approx(1000 - last.charge) and last.counted_bytes > last.bytes_up
+
+    tiny(**settings, out=tmp_path / "poor").simulate()
+    last = entries(tmp_path / "poor")[-1]
+    assert last.pay == 0 < last.charge == pytest.approx(last.alpha * last.gain + last.bonus)
+    assert "verify" in audit.verify(tmp_path / "poor")
 
 
 def test_a_hard_budget_that_never_binds_changes_nothing():

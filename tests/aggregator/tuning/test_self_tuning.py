@@ -60,7 +60,9 @@ def test_participation_falls_once_learning_stalls_and_returns_with_it():
 def test_a_sample_of_the_fleet_does_until_the_end_is_near():
     needed = [progress_after([1]).work_needed(100, left, 20) for left in (99, 30, 20, 12, 1)]
     assert needed == [0.5, 0.5, 0.6, 0.9, 0.9]
-    assert progress_after([1]).work_needed(100, 99, clients=2) == 0.9
+    for losses in ([1], [1] * 12):
+        needed = [progress_after(losses).work_needed(100, 99, clients) for clients in (1, 2, 4)]
+        assert needed == [1, 1, 0.5]
     assert progress_after([1]).work_needed(35, 35, 20) == pytest.approx(0.64)
 
 

@@ -7,14 +7,14 @@ import pytest
 from support import digits, entries
 
 from fedmq.local.federation import Federation
-from fedmq_client.policy.costs import CostMeter
+from fedmq_client.policy.costs import CostMeter, Workload
 from fedmq_shared.protocol.messages import Telemetry
 
 
 def meter():
     """Full work takes 8 s on the idle device, and 1,000 bytes take 1 s."""
     costs = CostMeter()
-    costs.observe(Telemetry(500, 500, 1.0, 8.0, 1.0, 0, None, None, work=0.5), load=2.0)
+    costs.observe(Telemetry(500, 500, 1.0, 8.0, 1.0, 0, None, None, work=0.5), Workload(load=2.0))
     return costs
 
 

@@ -9,7 +9,7 @@ from fedmq_client.policy.dqn import DQN, QNetwork
 from fedmq_client.policy.interfaces import Outcome
 from fedmq_client.policy.learned import DQNPolicy
 from fedmq_client.state_store import StateStore
-from fedmq_shared.protocol.messages import Announcement, Join, RewardTerms, Skip
+from fedmq_shared.protocol.messages import Announcement, Join, RewardTerms, Skip, Telemetry
 
 USUAL = Workload(transfer_seconds=1.0, train_seconds=1.0)
 
@@ -84,12 +84,35 @@ def priced(**terms):
     return announcement()._replace(terms=announcement().terms._replace(**terms))
 
 
-@pytest.mark.parametrize(("unit", "grown"), [(1.0, 1.54), (None, 1.0)])
-def test_a_rest_raises_the_expected_gain_except_in_the_papers_units(unit, grown):
-    client, news = controller("random:0"), priced(round_seconds=unit)
+@pytest.mark.parametrize(
+    ("terms", "grown"), [({}, 1.54), ({"round_seconds": None}, 1), ({"byte_price": 1e-4}, 1)]
+)
+def test_a_rest_raises_the_expected_gain_except_under_a_charge_or_in_the_papers_units(terms, grown):
+    client, news = controller("random:0"), priced(**terms)
     for _ in range(3):
         client.choose(news, None, 0, USUAL)
     assert client.observe(news, USUAL).expected_gain == pytest.approx(grown)
+
+
+REPORT = Telemetry(900, 400, 1.0, 8.0, 1.0, 0, None, None)
+
+
+def test_the_expected_charge_follows_the_bytes_that_the_last_join_moved():
+    client = controller()
+    client.costs.observe(REPORT, Workload(size=1000))
+    seen = client.observe(priced(byte_price=0.001), USUAL._replace(size=2000))
+    assert seen.cost == pytest.approx(0.3 + 0.2 + 2.6)
+
+
+def test_the_dqn_does_not_learn_to_ignore_a_charge_that_it_could_not_pay():
+    client, news, large = controller(), priced(byte_price=0.01), USUAL._replace(size=1000)
+    joins = 0
+    for _ in range(400):
+        if isinstance(client.choose(news, None, 0, large), Join):
+            client.learn(Outcome(1, True, 1.0, 1.0, 1.0, 0.0, -0.5), 1.0)
+            joins += 1
+    skipping, _, training, _ = client.policy.values(client.observe(news, large))
+    assert joins > 5 and training - skipping == pytest.approx((0.5 - 10.5) / 11, abs=0.05)
 
 
 def test_the_dqn_avoids_a_fine_that_is_larger_than_its_cost():
@@ -117,9 +140,32 @@ def test_the_dqn_survives_a_restart(tmp_path):
     before = controller(folder=tmp_path)
     join_rate(before, 20, 2.0)
     before.choose(announcement(), None, 0, USUAL)
-    before.enter_run()
     after = q_values(controller(folder=tmp_path))
     assert after == q_values(before) != q_values(controller())
+
+
+@pytest.mark.parametrize("spec", ["dqn", "threshold"])
+def test_costs_and_gains_survive_a_restart_but_not_a_new_run(tmp_path, spec):
+    def known(client):
+        workload = client.costs.workload(1000, 3.0, 5.0, 0.1, 40)
+        seen = client.observe(priced(byte_price=0.001), workload)
+        return workload, seen.offer, seen.cost, seen.join_rate
+
+    before = controller(spec, tmp_path)
+    before.enter_run(b"first")
+    before.costs.observe(REPORT, before.costs.workload(1000, 1.0, None, 0.1, 40))
+    before.costs.round_trip = 0.08
+    before.costs.workload(1000, 1.0, None, 0.1, 40)
+    join_rate(before, 5, 2.0)
+    for _ in range(2):
+        before.learn(Outcome(1, False, 0.0, 1.0, 1.0, 0.0, -0.5), 1.0)
+    before.choose(announcement(beta=50), None, 0, USUAL)
+    controller(spec, tmp_path).save()  # a start that finds no aggregator
+    after = controller(spec, tmp_path)
+    after.enter_run(b"first")
+    assert known(after) == known(before) != known(controller(spec))
+    after.enter_run(b"second")
+    assert known(after) == known(controller(spec))
 
 
 def test_a_damaged_state_file_is_set_aside(tmp_path, caplog):
@@ -188,8 +234,10 @@ def test_a_policy_from_the_broker_is_never_imported(spec, caplog):
 def test_a_run_under_another_policy_leaves_the_dqn_as_it_was(tmp_path):
     client = controller(None, tmp_path)
     join_rate(client, 10, 2.0)
-    client.enter_run()
+    client.enter_run(b"second")
     learned = q_values(client)
     client.follow("threshold")
     join_rate(client, 5, 0.0)
-    assert q_values(controller(None, tmp_path)) == learned
+    restarted = controller(None, tmp_path)
+    restarted.enter_run(b"third")
+    assert q_values(restarted) == learned
