@@ -14,15 +14,16 @@ def split_header(payload: Buffer, limit: int) -> tuple[list[Any], memoryview]:
     """The msgpack array at the start of `payload`, at most `limit` bytes, and what follows it."""
     view = memoryview(payload)
     head = view[:limit]
-    unpacker = msgpack.Unpacker(max_buffer_size=max(len(head), 1), max_map_len=0, max_ext_len=0)
+    length = len(head)
     try:
-        unpacker.feed(head)
-        header = unpacker.unpack()
+        header = msgpack.unpackb(head, max_map_len=0, max_ext_len=0)
+    except msgpack.ExtraData as found:
+        header, length = found.unpacked, length - len(found.extra)
     except (ValueError, msgpack.UnpackException):
         header = None
     if not isinstance(header, list):
         raise PeerError(f"the header is not a msgpack array of at most {limit} bytes")
-    return header, view[unpacker.tell() :]
+    return header, view[length:]
 
 
 def digest_of(*parts: Any) -> bytes:
