@@ -35,7 +35,9 @@ class FramingClient(mqtt.Client):
         )
         self.has_unread = False
         """Whether `loop_read` may have more to do, though the socket has nothing."""
-        self.on_message = lambda _, __, got: on_packet(Packet(got.topic, got.payload, got.retain))
+        self.on_message = lambda _, __, got: on_packet(
+            Packet(got.topic, bytes(got.payload), got.retain)
+        )
         self._on_packet = on_packet
         self._no_properties = b"\0" if mqtt5 else b""
         self._received = bytearray()
