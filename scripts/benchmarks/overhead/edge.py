@@ -9,6 +9,7 @@ import time
 import venv
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from benchmarks.context import Context
@@ -25,12 +26,14 @@ _CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPA
 
 def installed(context: Context) -> Path:
     """The command, in a fresh environment under --out."""
-    home = context.out.resolve() / "edge-venv"
-    if not (home / "bin/fedmq-edge").exists():
-        venv.create(home, with_pip=True)
-        subprocess.run(
-            [home / "bin/pip", "install", "-q", ROOT / "edge_client"], check=True, env=_CLEAN
-        )
+    return _installed_in(context.out.resolve() / "edge-venv")
+
+
+@cache
+def _installed_in(home: Path) -> Path:
+    venv.create(home, with_pip=True, clear=True)
+    command: list[str | Path] = [home / "bin/pip", "install", "-q", ROOT / "edge_client"]
+    subprocess.run(command, check=True, env=_CLEAN)
     return home / "bin/fedmq-edge"
 
 
