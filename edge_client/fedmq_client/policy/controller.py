@@ -115,7 +115,9 @@ class ParticipationController:
         else:
             choice = self._ask_policy(self.observe(announcement, workload, privacy_left), have)
             self._worth.add_choice(announcement.terms, joined=isinstance(choice, Join))
-        self.save()
+        # Two syncs to disk are a third of a small round. Chance needs no record until a clean stop.
+        if self._limits.daily_bytes or not isinstance(self.policy, RandomPolicy):
+            self.save()
         return choice
 
     def limit_reached(self, bytes_so_far: int, more_bytes: int) -> SkipReason | None:
