@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Callable
 from functools import lru_cache
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.exceptions import BadSignatureError
+from nacl.signing import SigningKey, VerifyKey
 
 from fedmq_shared.errors import PeerError
 from fedmq_shared.protocol import wire
@@ -18,13 +18,13 @@ class Signer:
     """An aggregator's private key, for one federation."""
 
     def __init__(self, private_key: bytes, federation: str) -> None:
-        self._key = Ed25519PrivateKey.from_private_bytes(private_key)
+        self._key = SigningKey(private_key)
         self._federation = federation
-        self.public_key = self._key.public_key().public_bytes_raw()
+        self.public_key = bytes(self._key.verify_key)
 
     def sign(self, message: Message) -> Signed:
         content = wire.encode(message)
-        signature = self._key.sign(_statement(content, self._federation))
+        signature = self._key.sign(_statement(content, self._federation)).signature
         return Signed(content, signature, b"" if _is_routine(message) else self.public_key)
 
 
@@ -89,13 +89,10 @@ def _statement(content: bytes | memoryview, federation: str) -> bytes:
     return f"fedmq/{federation}/".encode() + hashlib.sha256(content).digest()
 
 
-_public_key = lru_cache(maxsize=8)(Ed25519PublicKey.from_public_bytes)
-
-
 @lru_cache(maxsize=8)  # simulated devices all check the same announcement
 def _is_valid(key: bytes, signature: bytes, statement: bytes) -> bool:
     try:
-        _public_key(key).verify(signature, statement)
-    except (InvalidSignature, ValueError):
+        VerifyKey(bytes(key)).verify(statement, bytes(signature))
+    except (BadSignatureError, ValueError):
         return False
     return True
