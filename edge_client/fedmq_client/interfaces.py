@@ -11,8 +11,6 @@ from fedmq_shared.protocol.messages import TrainConfig
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Array, Tensors
 
-MAX_PASSES = 5  # over a few examples, for the sake of `TrainConfig.min_steps`
-
 
 class PrivateSteps(NamedTuple):
     """One round of DP-SGD: all that its cost in privacy depends on."""
@@ -92,8 +90,7 @@ class Trainer(Protocol):
 
 def examples_per_round(examples: int, config: TrainConfig) -> int:
     """How many examples a round trains on, counting repeats."""
-    least = min(config.min_steps * config.batch_size, MAX_PASSES * examples)
-    wanted = max(1, least, round(examples * config.epochs))
+    wanted = max(1, round(examples * config.epochs))
     return min(wanted, config.max_steps * config.batch_size) if config.max_steps else wanted
 
 

@@ -379,6 +379,7 @@ class Aggregator:
             site_pay=tuple(sites[:MAX_LISTED_SITES]),
             selects=run.invitations is not None,
             invited=pack_invited((round_ and round_.invited) or ()),
+            epochs=None if plan.epochs == run.settings.local_epochs else plan.epochs,
         )
         self.clients.announcement_size = signatures.signed_size(announcement)
         self._actions.append(Announce(announcement, len(self.sessions.online)))

@@ -24,7 +24,8 @@ class SiteTuner(Tuner):
             return plan
         if plan.fedfa_advantage is not None and self.pipeline.evaluator is None:
             plan = replace(plan, fedfa_advantage=self.above.fedfa_advantage)
-        return replace(plan, learning_rate=self.above.learning_rate)
+        epochs = self.above.epochs or plan.epochs
+        return replace(plan, epochs=epochs, learning_rate=self.above.learning_rate)
 
     def is_last(self, round_: int) -> bool:
         """A site has no last round of its own: it ends with the run above it."""

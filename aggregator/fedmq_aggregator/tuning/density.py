@@ -7,55 +7,66 @@ from typing import Any
 
 import numpy as np
 
-from fedmq_shared.compression.codecs import least_density
 from fedmq_shared.config.settings import ServerSettings
 from fedmq_shared.protocol.messages import Telemetry
 from fedmq_shared.tensors.layout import Layout
 
-TARGET_ENERGIES = 0.4, 0.85
-RISE_ROUNDS = 30, 80  # between which the target goes from the one to the other
-MIN_DENSITY, FIRST_DENSITY, MAX_DENSITY = 0.015, 0.02, 0.08
+FIRST_AIM, LAST_AIM = 0.25, 0.75  # shares of an update's energy that should get through
+RISE_PACE = 0.4  # the aim goes from the one to the other as the pace falls from this to 0
+MIN_DENSITY, FIRST_DENSITY, MAX_DENSITY = 0.015, 0.02, 0.12
+MIN_ENTRIES = 1600  # of a step; control messages would outweigh fewer
 GAIN = 2.0  # of the logarithm of the density, for each unit of energy that is missing
+FLEET_UPLOAD, LEAST_UPLOAD = 5, 0.5  # of all clients and of one, over the size of a step
 TOP_K_DENSITY = 0.02
 PRIVATE_DENSITY = 0.5  # noise hides which entries matter, so many are sent coarsely
 MAX_THINNING = 4.0  # how many times fewer entries are sent while the load is over the budget
 
 
 class DensityController:
-    """Raises the density while updates lose too much to compression, and lowers it otherwise.
+    """Steers the density so that updates keep a share of their energy, which grows over a run.
 
     Early updates have a few strong components. What a model still learns after that is spread
-    thinly over many, so a run that goes on improving is sent more of each update.
+    thinly over many.
     """
 
     def __init__(self) -> None:
         self.density = FIRST_DENSITY
 
     def choose(
-        self, settings: ServerSettings, layout: Layout, congestion: float, *, takes_mean: bool
+        self,
+        settings: ServerSettings,
+        layout: Layout,
+        congestion: float,
+        clients: int,
+        *,
+        takes_mean: bool,
     ) -> tuple[float, float]:
         """The density of the clients' updates, and that of the model's steps."""
+        share = 1.0
         if settings.epsilon:
-            usual = PRIVATE_DENSITY
+            down = PRIVATE_DENSITY
         elif settings.low_rank:
-            usual = self.density
+            down = self.density
+            # What updates lose partly cancels in their mean. What a step loses, every client lacks.
+            share = min(max(FLEET_UPLOAD / max(1, clients), LEAST_UPLOAD), 1.0)
         else:
-            usual = TOP_K_DENSITY
-        usual = max(usual, least_density(layout))
+            down = TOP_K_DENSITY
+        down = max(down, MIN_ENTRIES / layout.size)
+        up, down = min(1.0, share * down), min(1.0, down)
         thinning = min(math.exp(2 * congestion), MAX_THINNING)
-        up = (settings.density_up or usual) / thinning
+        up = (settings.density_up or up) / thinning
         if settings.density_up is None and not takes_mean:
             up = 1.0  # the median of sparse updates is 0 nearly everywhere
-        return up, (settings.density_down or usual) / thinning
+        return up, (settings.density_down or down) / thinning
 
-    def observe(self, round_: int, reports: Sequence[Telemetry], headroom: float) -> None:
+    def observe(self, pace: float, reports: Sequence[Telemetry], headroom: float) -> None:
         """Take a round's reports. Their median keeps one client from moving the density.
 
-        `headroom` is the largest factor by which it may grow past what the first target needs.
+        `headroom` is the largest factor by which it may grow past what the first aim needs.
         """
         if kept := [report.energy_sent for report in reports if report.energy_sent is not None]:
-            targets = TARGET_ENERGIES[0], float(np.interp(round_, RISE_ROUNDS, TARGET_ENERGIES))
-            least, wanted = (math.exp(GAIN * (t - statistics.median_low(kept))) for t in targets)
+            aims = FIRST_AIM, float(np.interp(pace, (0, RISE_PACE), (LAST_AIM, FIRST_AIM)))
+            least, wanted = (math.exp(GAIN * (aim - statistics.median_low(kept))) for aim in aims)
             factor = max(least, min(wanted, headroom))
             self.density = min(max(self.density * factor, MIN_DENSITY), MAX_DENSITY)
 

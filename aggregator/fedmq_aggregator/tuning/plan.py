@@ -13,6 +13,7 @@ class RoundPlan:
 
     number: int
     terms: RewardTerms
+    epochs: float
     learning_rate: float
     density_up: float  # the share of an update's entries that clients send
     density_down: float  # and of the model's step that they are sent

@@ -7,10 +7,9 @@ from fedmq_aggregator.interfaces import Score
 
 PATIENCE = 10  # steps
 MIN_LOSS_GAIN = 0.01  # as a share of the loss
+PACE_DECAY = 0.9
 OVERFIT_RISE, OVERFIT_STEPS = 0.1, 3  # the loss is this far over its least, for so many steps
 LEAST_NEED, FULL_NEED = 0.5, 0.9  # shares of the work that the fleet could do in a round
-LAST_ROUNDS = 12  # which need all of it
-SHORT_RUN = 28  # rounds; it has none to spare, so it needs all of it throughout
 MIN_JOINERS = 2  # or a small fleet would leave rounds empty
 
 
@@ -18,6 +17,8 @@ class Progress:
     """The best loss and accuracy so far, and how long ago either improved."""
 
     def __init__(self) -> None:
+        self.pace = 1.0
+        """It fades from 1 with each round that is not seen to take the loss to a clear new low."""
         self._least_loss = math.inf
         self._best_accuracy = -math.inf
         self._steps_without_gain = 0
@@ -33,19 +34,23 @@ class Progress:
         """Whether the loss or the accuracy has improved of late."""
         return self._steps_without_gain < PATIENCE
 
-    def work_needed(self, rounds: float, rounds_left: int, clients: int) -> float:
+    def work_needed(self, clients: int, *, is_late: bool) -> float:
         """The share of the work on offer that the next round should get.
 
-        Early steps are much the same from any sample of the fleet, and the last ones are not.
+        A sample of the fleet will do, except while every step gains, or while a model that is
+        still learning runs short of rounds.
         """
-        least = min(max(LEAST_NEED, MIN_JOINERS / clients), 1.0)
-        if not self.is_learning:
-            return least
-        return max(least, min(max((SHORT_RUN / rounds) ** 2, LAST_ROUNDS / rounds_left), FULL_NEED))
+        is_urgent = self.pace == 1 or (is_late and self.is_learning)
+        return min(max(FULL_NEED if is_urgent else LEAST_NEED, MIN_JOINERS / clients), 1.0)
+
+    def slow_down(self) -> None:
+        self.pace *= PACE_DECAY
 
     def observe(self, score: Score) -> None:
         loss, accuracy = -score.quality, score.balanced or score.accuracy
         has_fallen = loss + MIN_LOSS_GAIN * abs(loss) < self._least_loss
+        if not has_fallen:
+            self.slow_down()
         has_gained = has_fallen or accuracy > self._best_accuracy
         self._steps_without_gain = 0 if has_gained else self._steps_without_gain + 1
         self._least_loss = loss if has_fallen else self._least_loss
@@ -56,6 +61,7 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps_overfitting": self._steps_overfitting,
+            "pace": self.pace,
             "least_loss": self._least_loss,
             "best_accuracy": self._best_accuracy,
             "steps_without_gain": self._steps_without_gain,
@@ -63,6 +69,7 @@ class Progress:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps_overfitting = int(state["steps_overfitting"])
+        self.pace = float(state.get("pace", 1.0))  # formats 1 and 2 have none
         self._least_loss = float(state["least_loss"])
         self._best_accuracy = float(state["best_accuracy"])
         self._steps_without_gain = int(state["steps_without_gain"])

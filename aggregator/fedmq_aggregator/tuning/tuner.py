@@ -15,6 +15,7 @@ from fedmq_aggregator.mechanism.units import MAX_MEAN_GAIN, cpu_seconds
 from fedmq_aggregator.records import Change, Entry
 from fedmq_aggregator.state import ServerState
 from fedmq_aggregator.tuning.density import DensityController
+from fedmq_aggregator.tuning.epochs import local_work
 from fedmq_aggregator.tuning.fedfa import FedFAEvidence
 from fedmq_aggregator.tuning.plan import MIN_TIME_LIMIT, RoundPlan
 from fedmq_aggregator.tuning.progress import Progress
@@ -60,16 +61,19 @@ class Tuner:
             settings,
             self.pipeline.model.layout,
             self._controller.congestion,
+            len(state.clients),
             takes_mean=self.pipeline.takes_mean,
         )
         is_metered = self._can_bind(len(state.clients))
         is_evaluation_due = number % EVALUATION_ROUNDS == 0 and not is_metered
         round_seconds = self.pipeline.units.round_seconds
         time_limit = min(max(round_seconds or math.inf, MIN_TIME_LIMIT), settings.deadline)
+        work = local_work(settings, state.clients.values(), self._progress.pace)
         return RoundPlan(
             number=number,
             terms=self._terms(state, density_up),
-            learning_rate=settings.learning_rate_in(number - state.drifted),
+            epochs=work.epochs,
+            learning_rate=work.rate_factor * settings.learning_rate_in(number - state.drifted),
             density_up=density_up,
             density_down=density_down,
             fedfa_advantage=self._fedfa_advantage(),
@@ -86,6 +90,8 @@ class Tuner:
         """Learn from the round that led to `state`. Returns the changes that the terms took."""
         if outcome.score:
             self._progress.observe(outcome.score)
+        else:
+            self._progress.slow_down()
         self._fedfa_evidence.observe(outcome.entries)
         changes = self._controller.adjust(self._signals(state, outcome))
         reason = "the purse could not pay every client at that price"
@@ -93,7 +99,7 @@ class Tuner:
         self._warn_of_overload()
         if state.accuracy is not None:  # with no score, nothing shows that more bytes buy anything
             headroom = self._controller.headroom if self._progress.is_learning else 0.0
-            self._density.observe(state.round - state.drifted, outcome.reports, headroom)
+            self._density.observe(self._progress.pace, outcome.reports, headroom)
         return changes
 
     def is_last(self, round_: int) -> bool:
@@ -198,10 +204,10 @@ class Tuner:
                 if isinstance(choice, Join):
                     done += size * self._short_work if choice.is_short else size
         if target is None:
+            is_second_half = 2 * rounds_left <= (self.settings.rounds or 0)
             # With no memory of skippers' updates, every round needs what the last one does.
-            rounds_left = rounds_left if pipeline.remembers else 1
-            rounds = self.settings.rounds or math.inf
-            target = self._progress.work_needed(rounds, rounds_left, max(1, len(choices)))
+            is_late = is_second_half or not pipeline.remembers
+            target = self._progress.work_needed(max(1, len(choices)), is_late=is_late)
         return done / offered if offered else None, target
 
     @property

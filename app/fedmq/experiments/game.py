@@ -104,6 +104,7 @@ def _frozen(simulation: Simulation, stand_ins: Sequence[Trainer]) -> Game:
         *(plan.terms, plan.learning_rate, plan.density_up),
         fedfa_advantage=plan.fedfa_advantage if actions > 2 else None,
         time_limit=plan.time_limit,
+        epochs=plan.epochs,
     )
     intents = [_intent(device, news) for device in simulation.devices]
     updates = {
@@ -159,7 +160,8 @@ def _update(
     run: Run, plan: RoundPlan, name: str, trainer: Trainer, action: int, work: float
 ) -> ClientUpdate:
     settings, rng = run.settings, np.random.default_rng([run.settings.seed, run.state.round])
-    config = settings.config._replace(augment="fedfa") if action == FEDFA else settings.config
+    config = settings.config._replace(epochs=plan.epochs)
+    config = config._replace(augment="fedfa") if action == FEDFA else config
     config = shortened(config, int(trainer.class_counts.sum()), work)
     request = TrainRequest(
         run.model.public, config, plan.learning_rate, {}, rng, threading.Event(), action == FEDFA

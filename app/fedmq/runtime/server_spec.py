@@ -48,7 +48,11 @@ class ServerSpec:
         return made_up_examples(self.schema) if self.schema and not real else real
 
     def suited(self, settings: Settings) -> Settings:
-        """The settings, with no holdout by default for a task that may have no loss to score."""
+        """The settings, without the defaults that would not suit this task or its tuning."""
+        is_tuned = settings.optimizer in ("sgd", "adam") or self.task.has_own_training
+        if is_tuned or settings.local_steps or settings.compute_budget:
+            settings = revised(settings, local_epochs=settings.local_epochs)  # which fixes them
+        # A task with only a step may have no loss to score held-out data by.
         is_scored = self.task.loss or not self.task.step or settings.holdout is not None
         return settings if is_scored else revised(settings, holdout=0.0)
 

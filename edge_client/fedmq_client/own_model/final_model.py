@@ -8,6 +8,7 @@ import numpy as np
 from fedmq_client.own_model.learner import Learner
 from fedmq_client.own_model.personal import LocalLayers, trained_alone
 from fedmq_shared import anomaly
+from fedmq_shared.averages import ema
 from fedmq_shared.dataset import Unlabelled
 from fedmq_shared.protocol.messages import Announcement, EvalResult, Welcome
 from fedmq_shared.tensors.layout import Weights
@@ -29,6 +30,7 @@ class FinalModel:
         self._layers = layers
         self._keep = keep
         self._first_rate = 0.0
+        self._epochs = 0.0  # the mean of the rounds heard of
         self._last: Announcement | None = None
 
     @property
@@ -39,7 +41,10 @@ class FinalModel:
         return bool(self._keep or reports)
 
     def observe(self, announcement: Announcement) -> None:
-        """Note a round's learning rate, for training on alike."""
+        """Note a round's learning rate and epochs, for training on alike."""
+        epochs = announcement.applied_to(self._welcome.config).epochs
+        if not self._last or announcement.round != self._last.round:
+            self._epochs = ema(self._epochs or epochs, epochs, 1 - 1 / announcement.round)
         self._last = announcement
         self._first_rate = max(self._first_rate, announcement.learning_rate)
 
@@ -64,13 +69,14 @@ class FinalModel:
         result, own = learner.score(weights), self._layers.applied_to(weights)
         result = result._replace(anomaly_scores=learner.histogram(weights))
         if config.fine_tune and self._last:
-            tuning = config._replace(epochs=config.fine_tune, min_steps=0, max_steps=None)
+            tuning = config._replace(epochs=config.fine_tune, max_steps=None)
             own = trained_alone(trainer, own, tuning, [self._last.learning_rate], rng)
         if self._keep:
             self._keep(own, anomaly.threshold([result.anomaly_scores]), self._welcome.run)
         if origin and self._last and learner.held_out:
             rates = np.linspace(self._first_rate, self._last.learning_rate, self._last.round)
-            alone = trained_alone(trainer, origin, config, rates, rng)
+            alike = config._replace(epochs=self._epochs)
+            alone = trained_alone(trainer, origin, alike, rates, rng)
             personal, by_itself = (learner.score(each).accuracy for each in (own, alone))
             result = result._replace(personal=personal, alone=by_itself)
         return result

@@ -80,7 +80,7 @@ class PrivacyAccount:
             return config, learning_rate
         own = {"epochs": PRIVATE["local_epochs"], "batch_size": PRIVATE["batch_size"]}
         config = config._replace(
-            **own, optimizer="sgd", momentum=PRIVATE["momentum"], min_steps=0, max_steps=None
+            **own, optimizer="sgd", momentum=PRIVATE["momentum"], max_steps=None
         )
         return config, OWN_RATE_SHARE * PRIVATE["learning_rate"]
 

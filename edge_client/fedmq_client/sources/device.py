@@ -67,6 +67,7 @@ class DeviceSource:
         if self.is_private:  # its noise is planned for full rounds
             return 1.0
         config, held = self._welcome.config, int(self._trainer.class_counts.sum())
+        config = self._news.applied_to(config) if self._news else config
         return min(1.0, config.batch_size / examples_per_round(held, config))
 
     @property
@@ -104,6 +105,8 @@ class DeviceSource:
     def train(self, assignment: Assignment, rounds_left: int) -> Work:
         announcement = assignment.announcement
         config, rate = self._privacy.recipe(self._welcome, announcement.learning_rate)
+        if not self.is_private:
+            config = announcement.applied_to(config)
         held = int(self._trainer.class_counts.sum())
         full = examples_per_round(held, config)
         config = shortened(config, held, assignment.workload.work)

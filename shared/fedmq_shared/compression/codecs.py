@@ -15,7 +15,6 @@ from fedmq_shared.tensors.packing import Array
 
 BYTES_PER_ENTRY = 1.1  # of top-k, with its index
 FACTOR_SHARE = 0.95  # of the bytes, at most
-MIN_ENTRIES = 1600
 
 
 class Codec(Protocol):
@@ -96,8 +95,3 @@ CODECS: dict[CodecName, Codec] = {"auto": TopK(), "int8": EightBit(), "dense": D
 def codec_for(name: CodecName, *, low_rank: bool) -> Codec:
     """The codec of this name. `auto` is top-k alone for a reader that knows no factors."""
     return LowRank() if name == "auto" and low_rank else CODECS[name]
-
-
-def least_density(layout: Layout) -> float:
-    """The density under which control messages would outweigh an update of this model."""
-    return min(MIN_ENTRIES / layout.size, 1.0)

@@ -75,7 +75,6 @@ class TrainConfig(NamedTuple):
     local_layers: tuple[Text, ...] = ()  # of which each device keeps its own version
     fine_tune: Amount = 0.0  # epochs on the final model, which make it the device's own
     optimizer: OptimizerName = "sgd"
-    min_steps: Count = 0  # a device with few examples takes more epochs, to come near to it
 
 
 class PrivacyBudget(NamedTuple):
@@ -126,6 +125,11 @@ class Announcement(NamedTuple):
     site_pay: tuple[tuple[Text, Real], ...] = ()  # once finished, what each site was paid in all
     selects: bool = False  # only invited clients may join
     invited: Body = b""  # as `invitations` lists them
+    epochs: Amount | None = None  # of this round, if they are not the run's
+
+    def applied_to(self, config: TrainConfig) -> TrainConfig:
+        """How to train in this round."""
+        return config._replace(epochs=self.epochs or config.epochs)
 
 
 class Welcome(NamedTuple):

@@ -48,22 +48,28 @@ def progress_after(losses):
     return progress
 
 
-def test_participation_falls_once_learning_stalls_and_returns_with_it():
+def test_late_participation_falls_once_learning_stalls_and_returns_with_it():
     stalled = [2, 1, *[0.999] * 10]
     targets = [
-        progress_after(each).work_needed(100, 10, 20)
+        progress_after(each).work_needed(20, is_late=True)
         for each in (stalled[:-1], stalled, [*stalled, 0.9])
     ]
     assert targets == [0.9, 0.5, 0.9]
 
 
-def test_a_sample_of_the_fleet_does_until_the_end_is_near():
-    needed = [progress_after([1]).work_needed(100, left, 20) for left in (99, 30, 20, 12, 1)]
-    assert needed == [0.5, 0.5, 0.6, 0.9, 0.9]
-    for losses in ([1], [1] * 12):
-        needed = [progress_after(losses).work_needed(100, 99, clients) for clients in (1, 2, 4)]
-        assert needed == [1, 1, 0.5]
-    assert progress_after([1]).work_needed(35, 35, 20) == pytest.approx(0.64)
+def test_a_sample_of_the_fleet_does_from_the_first_stall_on():
+    histories = [2, 1], [2, 1, 1], [2, 1, 1, 0.5]
+    needed = [progress_after(each).work_needed(20, is_late=False) for each in histories]
+    assert needed == [0.9, 0.5, 0.5]
+    for losses in ([1, 1], [1] * 12):
+        progress = progress_after(losses)
+        assert [progress.work_needed(n, is_late=False) for n in (1, 2, 4)] == [1, 1, 0.5]
+
+
+def test_the_pace_fades_with_each_stall_and_survives_a_restart():
+    resumed = Progress()
+    resumed.load_state_dict(progress_after([2, 1, 1, 0.5, 0.499]).state_dict())
+    assert resumed.pace == pytest.approx(0.81)
 
 
 def test_overfitting_takes_a_lasting_rise_and_is_remembered():
@@ -71,32 +77,49 @@ def test_overfitting_takes_a_lasting_rise_and_is_remembered():
     assert progress_after([1, 2, 2, 2, 0.5]).has_overfitted
 
 
-def density_after(*shares, first_round=1, headroom=math.inf):
+def density_after(*shares, pace=1, headroom=math.inf):
     controller = DensityController()
     reports = [Telemetry(0, 0, 0, 0, 0, 0, None, None, share) for share in shares]
-    for round_ in range(first_round, first_round + 20):
-        controller.observe(round_, reports, headroom)
+    for _ in range(20):
+        controller.observe(pace, reports, headroom)
     return controller.density
 
 
 def test_density_follows_the_median_report_within_bounds():
     densities = density_after(0.1, 0.1, 1), density_after(0, 0.9, 0.9), density_after(None)
-    assert densities == (0.08, 0.015, 0.02)
+    assert densities == (0.12, 0.015, 0.02)
 
 
-def test_a_long_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
+def test_a_slowing_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
     assert density_after(0.55) == 0.015
-    # In rounds 31 to 39 the target rises by 0.009 a round, so its excesses add up to 0.405.
-    assert density_after(0.4, first_round=20) == pytest.approx(0.02 * math.exp(2 * 0.405))
-    assert density_after(0.55, first_round=80) == 0.08
-    assert density_after(0.55, first_round=80, headroom=0) == 0.015
-    assert density_after(0.55, first_round=80, headroom=1.01) == pytest.approx(0.02 * 1.01**20)
+    # At a pace of 0.2 the aim is 0.5, so 20 rounds miss 0.4 of energy in all.
+    assert density_after(0.48, pace=0.2) == pytest.approx(0.02 * math.exp(2 * 0.4))
+    assert density_after(0.55, pace=0) == 0.12
+    assert density_after(0.55, pace=0, headroom=0) == 0.015
+    assert density_after(0.55, pace=0, headroom=1.01) == pytest.approx(0.02 * 1.01**20)
+
+
+@pytest.mark.parametrize(
+    ("weights", "clients", "densities"),
+    [
+        (10**6, 4, (0.02, 0.02)),
+        (10**6, 8, (0.0125, 0.02)),
+        (10**6, 100, (0.01, 0.02)),
+        (16_000, 100, (0.05, 0.1)),
+        (500, 100, (1, 1)),
+    ],
+)
+def test_a_large_fleet_uploads_less_than_it_downloads(weights, clients, densities):
+    layout = Layout([Slot("w", "float32", (weights,), "trained")])
+    chosen = DensityController().choose(resolve({}), layout, 0, clients, takes_mean=True)
+    assert chosen == pytest.approx(densities)
 
 
 def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_generous_budget(
     monkeypatch,
 ):
-    monkeypatch.setattr("fedmq_aggregator.tuning.density.RISE_ROUNDS", (4, 5))
+    monkeypatch.setattr("fedmq_aggregator.tuning.progress.PACE_DECAY", 0.2)
+    monkeypatch.setattr("fedmq_aggregator.tuning.progress.MIN_LOSS_GAIN", 0.9)
     wide = fedmq.Task(lambda: nn.Sequential(nn.Linear(400, 300), nn.ReLU(), nn.Linear(300, 3)))
 
     def loads(**values):

@@ -7,11 +7,9 @@ from torch import nn
 
 from fedmq import Task
 from fedmq.models.built_in import BUILT_IN
-from fedmq_client.interfaces import examples_per_round
 from fedmq_shared.config import stored
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.presets import PRESETS
-from fedmq_shared.config.recipe import FOR_SITES, pack_recipe, unpack_recipe
 from fedmq_shared.config.roles import SIMULATION
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.structure import optimizer_for
@@ -87,25 +85,6 @@ def test_the_built_in_models_keep_their_signal(name, shape):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, [50, 960, 5000]),
-        ({"local_epochs": 1}, [10, 400, 5000]),
-        ({"local_steps": 2}, [50, 64, 64]),
-        ({"epsilon": 3}, [5, 200, 2500]),
-        ({"optimizer": "sgd"}, [10, 400, 5000]),
-    ],
-    ids=str,
-)
-def test_muon_takes_thirty_steps_unless_the_epochs_are_set(given, expected):
-    settings = resolve({"optimizer": "muon"} | given)
-    recipe = unpack_recipe(pack_recipe(settings, has_named_model=True))
-    at_a_site = resolve({key: recipe[key] for key in recipe.keys() & FOR_SITES})
-    for config in settings.config, at_a_site.config:
-        assert [examples_per_round(held, config) for held in (10, 400, 5000)] == expected
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
         ({}, ("auto", 0.03, 0.9)),
         ({"horizon": 1, "window": 2}, ("auto", 0.01, 0.9)),
         ({"learning_rate": 0.1}, ("sgd", 0.1, 0.9)),
@@ -132,7 +111,7 @@ def test_the_presets_keep_sgd():
 )
 def test_clients_train_with_what_auto_chose(task, chosen, other):
     results = [
-        tiny(2, task, rounds=2, policy="always", optimizer=name).simulate()
+        tiny(2, task, rounds=2, policy="always", optimizer=name, local_epochs=1).simulate()
         for name in ("auto", chosen, other)
     ]
     assert [each.summary["optimizer"] for each in results] == [chosen, chosen, other]

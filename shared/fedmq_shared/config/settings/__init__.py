@@ -14,7 +14,6 @@ from fedmq_shared.config.settings.fields import Group
 from fedmq_shared.config.settings.incentives import DEFAULT_HOLDOUT, Behaviour, Control, Incentives
 from fedmq_shared.config.settings.learning import (
     DEFAULT_ROUNDS,
-    MUON_MIN_STEPS,
     Privacy,
     Rounds,
     Training,
@@ -113,7 +112,6 @@ class ServerSettings(Behaviour, Control, Incentives, Privacy, Training, Rounds, 
             self.local_layers,
             self.fine_tune,
             "sgd" if self.optimizer == "auto" else self.optimizer,
-            MUON_MIN_STEPS if self.optimizer == "muon" and not self.fixes_epochs else 0,
         )
 
 

@@ -25,7 +25,6 @@ from fedmq_shared.protocol.messages import (
 )
 
 DEFAULT_ROUNDS = 30
-MUON_MIN_STEPS = 30  # its steps are of one length, so a few cannot take a model off a plateau
 
 
 class Rounds(Group):
@@ -100,7 +99,7 @@ class Rounds(Group):
     density_up: Density | None = about(
         None,
         "The size of an update under --codec auto, as the share of its entries that top-k would "
-        "send in the same bytes. By default from 1.5% to 8%, or more for a small model.",
+        "send in the same bytes. By default from 0.75% to 12%, or more for a small model.",
     )
     density_down: Density | None = about(
         None, "Like --density-up, for the changes to the global model that clients download."
@@ -114,8 +113,8 @@ class Training(Group):
 
     local_epochs: float = about(
         1.0,
-        "Passes over a client's data in a round. Unless it is set, muon makes up to 5, so as to "
-        f"take {MUON_MIN_STEPS} steps.",
+        "Passes over a client's data in a round. In a run that sets nothing of its training, "
+        "devices with little data make up to 3 while they help; with muon, up to 5.",
         gt=0,
         le=1e6,
     )
