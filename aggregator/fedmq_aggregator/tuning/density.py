@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fedmq_aggregator.tuning.progress import Progress
 from fedmq_shared.config.settings import ServerSettings
 from fedmq_shared.protocol.messages import Telemetry
 from fedmq_shared.tensors.layout import Layout
 
 FIRST_AIM, LAST_AIM = 0.25, 0.75  # shares of an update's energy that should get through
-RISE_PACE = 0.4  # the aim goes from the one to the other as the pace falls from this to 0
+LAST_LEAD, FIRST_LEAD = -0.1, 0.25  # of the pace over the loss left, at which those aims hold
 MIN_DENSITY, FIRST_DENSITY, MAX_DENSITY = 0.015, 0.02, 0.12
 MIN_ENTRIES = 1600  # of a step; control messages would outweigh fewer
 GAIN = 2.0  # of the logarithm of the density, for each unit of energy that is missing
@@ -26,7 +27,7 @@ class DensityController:
     """Steers the density so that updates keep a share of their energy, which grows over a run.
 
     Early updates have a few strong components. What a model still learns after that is spread
-    thinly over many.
+    thinly over many. So the share rises as the run stalls, and sooner if much loss is left.
     """
 
     def __init__(self) -> None:
@@ -59,13 +60,14 @@ class DensityController:
             up = 1.0  # the median of sparse updates is 0 nearly everywhere
         return up, (settings.density_down or down) / thinning
 
-    def observe(self, pace: float, reports: Sequence[Telemetry], headroom: float) -> None:
+    def observe(self, progress: Progress, reports: Sequence[Telemetry], headroom: float) -> None:
         """Take a round's reports. Their median keeps one client from moving the density.
 
         `headroom` is the largest factor by which it may grow past what the first aim needs.
         """
         if kept := [report.energy_sent for report in reports if report.energy_sent is not None]:
-            aims = FIRST_AIM, float(np.interp(pace, (0, RISE_PACE), (LAST_AIM, FIRST_AIM)))
+            lead = progress.pace - progress.loss_left
+            aims = FIRST_AIM, float(np.interp(lead, (LAST_LEAD, FIRST_LEAD), (LAST_AIM, FIRST_AIM)))
             least, wanted = (math.exp(GAIN * (aim - statistics.median_low(kept))) for aim in aims)
             factor = max(least, min(wanted, headroom))
             self.density = min(max(self.density * factor, MIN_DENSITY), MAX_DENSITY)

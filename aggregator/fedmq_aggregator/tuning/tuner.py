@@ -99,7 +99,7 @@ class Tuner:
         self._warn_of_overload()
         if state.accuracy is not None:  # with no score, nothing shows that more bytes buy anything
             headroom = self._controller.headroom if self._progress.is_learning else 0.0
-            self._density.observe(self._progress.pace, outcome.reports, headroom)
+            self._density.observe(self._progress, outcome.reports, headroom)
         return changes
 
     def is_last(self, round_: int) -> bool:

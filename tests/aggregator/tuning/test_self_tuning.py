@@ -57,11 +57,11 @@ def test_late_participation_falls_once_learning_stalls_and_returns_with_it():
     assert targets == [0.9, 0.5, 0.9]
 
 
-def test_a_sample_of_the_fleet_does_from_the_first_stall_on():
-    histories = [2, 1], [2, 1, 1], [2, 1, 1, 0.5]
+def test_a_sample_of_the_fleet_does_after_a_stall_unless_much_loss_is_left():
+    histories = [4, 1], [4, 1, 1], [4, 1, 1, 0.5], [4, 2, 2], [4, *[2] * 11]
     needed = [progress_after(each).work_needed(20, is_late=False) for each in histories]
-    assert needed == [0.9, 0.5, 0.5]
-    for losses in ([1, 1], [1] * 12):
+    assert needed == [0.9, 0.5, 0.5, 0.9, 0.5]
+    for losses in ([4, 1, 1], [1] * 12):
         progress = progress_after(losses)
         assert [progress.work_needed(n, is_late=False) for n in (1, 2, 4)] == [1, 1, 0.5]
 
@@ -69,7 +69,7 @@ def test_a_sample_of_the_fleet_does_from_the_first_stall_on():
 def test_the_pace_fades_with_each_stall_and_survives_a_restart():
     resumed = Progress()
     resumed.load_state_dict(progress_after([2, 1, 1, 0.5, 0.499]).state_dict())
-    assert resumed.pace == pytest.approx(0.81)
+    assert (resumed.pace, resumed.loss_left) == pytest.approx((0.81, 0.25))
 
 
 def test_overfitting_takes_a_lasting_rise_and_is_remembered():
@@ -77,11 +77,12 @@ def test_overfitting_takes_a_lasting_rise_and_is_remembered():
     assert progress_after([1, 2, 2, 2, 0.5]).has_overfitted
 
 
-def density_after(*shares, pace=1, headroom=math.inf):
-    controller = DensityController()
+def density_after(*shares, pace=1, loss_left=0.1, headroom=math.inf):
+    controller, progress = DensityController(), progress_after([1, loss_left])
+    progress.pace = pace
     reports = [Telemetry(0, 0, 0, 0, 0, 0, None, None, share) for share in shares]
     for _ in range(20):
-        controller.observe(pace, reports, headroom)
+        controller.observe(progress, reports, headroom)
     return controller.density
 
 
@@ -92,8 +93,10 @@ def test_density_follows_the_median_report_within_bounds():
 
 def test_a_slowing_run_is_sent_more_of_each_update_as_far_as_there_is_headroom():
     assert density_after(0.55) == 0.015
-    # At a pace of 0.2 the aim is 0.5, so 20 rounds miss 0.4 of energy in all.
-    assert density_after(0.48, pace=0.2) == pytest.approx(0.02 * math.exp(2 * 0.4))
+    # At a lead of 0.075 the aim is 0.5, so 20 rounds miss 0.4 of energy in all.
+    for pace, left in (0.175, 0.1), (0.675, 0.6):
+        density = density_after(0.48, pace=pace, loss_left=left)
+        assert density == pytest.approx(0.02 * math.exp(2 * 0.4))
     assert density_after(0.55, pace=0) == 0.12
     assert density_after(0.55, pace=0, headroom=0) == 0.015
     assert density_after(0.55, pace=0, headroom=1.01) == pytest.approx(0.02 * 1.01**20)
