@@ -19,7 +19,7 @@ from fedmq_aggregator.server.run import Run
 from fedmq_aggregator.tuning.plan import RoundPlan
 from fedmq_aggregator.updates import ClientUpdate, CompressedVector
 from fedmq_client.interfaces import Trainer, TrainRequest, shortened
-from fedmq_client.policy.learned import ACTIONS, SHORT, DQNPolicy
+from fedmq_client.policy.learned import FEDFA, TRAIN, DQNPolicy, name_of
 from fedmq_shared import payoff
 from fedmq_shared.config.specs import is_factory
 from fedmq_shared.errors import InputError
@@ -27,7 +27,6 @@ from fedmq_shared.protocol.messages import Announcement
 from fedmq_shared.tensors.packing import Array
 
 MAX_PLAYERS = 8
-PLAIN, FEDFA = 1, 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Game:
     def regrets(self) -> dict[str, float]:
         """The most that any one player could gain; for coin tosses, its mean over all profiles."""
         most = [float(self.temptations(profile).max()) for profile in range(len(self.payoffs))]
-        always = sum(PLAIN * self.actions**player for player in range(len(self.players)))
+        always = sum(TRAIN * self.actions**player for player in range(len(self.players)))
         return {
             "learned": most[self.learned],
             "always": most[always],
@@ -110,7 +109,7 @@ def _frozen(simulation: Simulation, stand_ins: Sequence[Trainer]) -> Game:
     updates = {
         (player, action): _update(run, plan, names[player], trainer, action, intents[player].work)
         for player, trainer in enumerate(stand_ins)
-        for action in range(PLAIN, actions)
+        for action in range(TRAIN, actions)
     }
     payoffs = np.zeros((actions ** len(names), len(names)))
     profiles = itertools.product(range(actions), repeat=len(names))
@@ -138,8 +137,8 @@ def _intent(device: Device, news: Announcement) -> _Intent:
     assert isinstance(policy, DQNPolicy)
     seen = client.controller.observe(news, workload)
     values = policy.values(seen)
-    action = {"skip": 0, "train-fedfa": FEDFA}.get(ACTIONS[int(np.argmax(values))], PLAIN)
-    if seen.short and values[SHORT] == max(values[SHORT:]):
+    action, best_join = int(np.argmax(values)), TRAIN + int(np.argmax(values[TRAIN:]))
+    if seen.short and name_of(best_join, seen) == "train-short":
         return _Intent(action, workload.shortened(news.terms.short_work).work, seen.short.cost)
     return _Intent(action, workload.work, seen.cost)
 

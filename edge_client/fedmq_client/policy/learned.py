@@ -1,4 +1,4 @@
-"""The default policy: a DQN learns from receipts whether to train, how long, and with FedFA.
+"""The default policy: a DQN learns from receipts whether to train, and whether with FedFA.
 
 It starts out by taking whatever its offers say pays best. Its rewards then show what those are
 really worth, and the states that follow each choice show what waiting is worth.
@@ -11,11 +11,10 @@ import numpy as np
 
 from fedmq_client.policy.baselines import RETRY_CHANCE
 from fedmq_client.policy.dqn import DQN
-from fedmq_client.policy.interfaces import Action, Observation, Outcome
+from fedmq_client.policy.interfaces import Action, Bid, Observation, Outcome
 from fedmq_shared.tensors.packing import Array, Tensors
 
-ACTIONS: tuple[Action, ...] = ("skip", "train-short", "train-plain", "train-fedfa")
-SKIP, SHORT, PLAIN, FEDFA = range(4)
+SKIP, TRAIN, FEDFA = range(3)
 TEMPERATURE = 0.1  # without it, devices that are alike all join at the same price
 REPLAY_SIZE, REPLAY_STEPS = 32, 8
 
@@ -23,11 +22,9 @@ REPLAY_SIZE, REPLAY_STEPS = 32, 8
 class State(NamedTuple):
     """What the network is shown. Money is in units of the round's offer and cost together."""
 
-    offer: float = 0.0
+    offer: float = 0.0  # of a short join or a full one, whichever pays better
     cost: float = 0.0
-    short_offer: float = 0.0
-    short_cost: float = 0.0
-    fedfa_offer: float = 0.0  # what FedFA should add to the offer, by the federation's evidence
+    fedfa_offer: float = 0.0  # what a full join with FedFA should add to that payoff
     deferrable: float = 0.0  # the part of the offer that a passing slowdown would eat
     join_rate: float = 0.0
     accuracy: float = 0.0
@@ -38,8 +35,7 @@ class State(NamedTuple):
 _PRIOR = np.array(  # what each action adds to the one before
     [
         State(),
-        State(short_offer=1, short_cost=-1, deferrable=-0.5),
-        State(offer=1, cost=-1, short_offer=-1, short_cost=1),
+        State(offer=1, cost=-1, deferrable=-0.5),
         State(fedfa_offer=1),
     ]
 ).T
@@ -67,17 +63,14 @@ class DQNPolicy:
         for _ in range(REPLAY_STEPS if len(self._replay) else 0):
             self._dqn.learn(*(self._replay[part] for part in ("state", "action", "reward", "next")))
         values = self.values(observation)
-        shown = values[SKIP], max(values[SHORT], values[PLAIN]), values[FEDFA]
-        self.q_values = [value for value in shown if value > -math.inf]
+        self.q_values = [value for value in values if value > -math.inf]
         action = self._explored(observation, values)
         self._last, self._last_payoff = (observation, action), 0.0 if action == SKIP else None
-        return ACTIONS[action]
+        return name_of(action, observation)
 
     def values(self, observation: Observation) -> list[float]:
         """The Q-value of each action; −∞ if it is not open."""
         values: list[float] = self._dqn.online(self._state(observation)).tolist()
-        if observation.short is None:
-            values[SHORT] = -math.inf
         if observation.fedfa_advantage is None:
             values[FEDFA] = -math.inf
         return values
@@ -113,26 +106,42 @@ class DQNPolicy:
         if seen.join_rate > seen.privacy_left:
             return SKIP  # so that its privacy budget lasts to the end
         if self._rng.random() < RETRY_CHANCE / seen.slowdown:
-            return int(self._rng.choice(np.flatnonzero(np.isfinite(values))[SHORT:]))
+            return int(self._rng.choice(np.flatnonzero(np.isfinite(values))[TRAIN:]))
         skipping = values[SKIP] + self._rng.logistic(0, TEMPERATURE)
         if not seen.cost:  # only a join can show what joining costs
             skipping = -math.inf
-        return int(np.argmax([skipping, *values[SHORT:]]))
+        return int(np.argmax([skipping, *values[TRAIN:]]))
 
     def _state(self, seen: Observation) -> Array:
-        unit, short = _unit(seen), seen.short or seen
+        unit, bid = _unit(seen), _better_bid(seen)
+        with_fedfa = Bid(seen.offer * (1 + (seen.fedfa_advantage or 0.0)), seen.cost)
         state = State(
-            seen.offer / unit,
-            _scarcity(seen) * seen.cost / unit,
-            short.offer / unit,
-            _scarcity(seen) * short.cost / unit,
-            seen.offer * (seen.fedfa_advantage or 0.0) / unit,
+            bid.offer / unit,
+            _scarcity(seen) * bid.cost / unit,
+            (_payoff(seen, with_fedfa) - _payoff(seen, bid)) / unit,
             seen.offer * (1 - 1 / seen.slowdown) / unit,
             seen.join_rate,
             min(max(seen.accuracy, 0.0), 1.0),
             *self._data_features,
         )
         return np.array(state)
+
+
+def name_of(action: int, seen: Observation) -> Action:
+    """What the device does, if the network takes this action."""
+    if action == TRAIN:
+        return "train-short" if _better_bid(seen) is seen.short else "train-plain"
+    return "skip" if action == SKIP else "train-fedfa"
+
+
+def _better_bid(seen: Observation) -> Bid:
+    """A short join or a full one. Receipts are too noisy to teach the network the difference."""
+    full = Bid(seen.offer, seen.cost)
+    return max(full, seen.short or full, key=lambda bid: _payoff(seen, bid))
+
+
+def _payoff(seen: Observation, bid: Bid) -> float:
+    return bid.offer - _scarcity(seen) * bid.cost
 
 
 def _unit(seen: Observation) -> float:

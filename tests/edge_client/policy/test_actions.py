@@ -10,7 +10,7 @@ from fedmq_aggregator.records import Entry
 from fedmq_aggregator.tuning.fedfa import FedFAEvidence
 from fedmq_client.policy.baselines import ThresholdPolicy
 from fedmq_client.policy.interfaces import Bid, Observation, Outcome
-from fedmq_client.policy.learned import ACTIONS, DQNPolicy
+from fedmq_client.policy.learned import DQNPolicy, name_of
 from fedmq_shared.payoff import next_join_rate
 from fedmq_shared.protocol.messages import RewardTerms
 
@@ -53,11 +53,17 @@ def test_a_dear_device_joins_for_a_short_round():
     assert actions.count("train-short") >= 25
 
 
+def test_a_few_poor_receipts_do_not_hold_a_well_paid_device_to_short_joins():
+    gains = iter([0, 0, 0, *[1.5] * 80])
+    actions = late_actions(lambda *_: next(gains), cost=0.1, short=Bid(0.63, 0.04), short_cost=0.04)
+    assert set(actions) == {"train-plain"}
+
+
 def test_it_waits_out_a_slowdown_that_a_myopic_rule_would_not():
     rng = np.random.default_rng(0)
     usual = Observation("a", 1, 0.5, TERMS, 100, 1, None, None, rng, offer=1.0, cost=0.8)
     policy, slowed = DQNPolicy(np.array([50, 50]), rng), replace(usual, slowdown=8.0)
-    assert [ACTIONS[np.argmax(policy.values(seen))] for seen in (usual, slowed)] == [
+    assert [name_of(np.argmax(policy.values(seen)), seen) for seen in (usual, slowed)] == [
         "train-plain",
         "skip",
     ]
