@@ -152,13 +152,15 @@ class Session:
     def readable(self, seconds: float, wake_up: socket.socket | None = None) -> list[Any]:
         """Wait until there is something to pump, or `wake_up` has data. Returns which have data."""
         sock: Any = self._client.socket()
+        if sock is None:  # what is left in the buffer can no longer be pumped
+            return []
         try:
             is_decrypted = isinstance(self._tcp, ssl.SSLSocket) and self._tcp.pending()
             if is_decrypted or self._client.has_unread:
                 return [sock]
             writers = [sock] if self._client.want_write() else []
             return select.select([sock, wake_up] if wake_up else [sock], writers, [], seconds)[0]
-        except (OSError, ValueError, TypeError):  # another thread has closed it
+        except (OSError, ValueError):  # another thread has closed it
             return []
 
     def pump(self) -> None:

@@ -56,3 +56,4 @@ def test_a_malformed_packet_ends_the_connection_after_the_messages_before_it(con
     broker.sendall(PLAIN + garbage + PLAIN)
     assert session.wait_until(session.ended.is_set, 30)
     assert heard == [Packet("a", b"hi")]
+    assert not session.readable(0)  # or the link would read ahead for ever, and never reconnect
