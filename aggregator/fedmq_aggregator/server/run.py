@@ -218,7 +218,9 @@ class Run:
             if self.drift.has_most_drifted(self.state.clients):
                 self.drift.is_shared = True
                 self._set_validation_aside()
-        self.store.save(self.state, {"rest": self.rest, "drift": self.drift})
+        progress = self.tuner.rules()["progress"]
+        rules = {"rest": self.rest, "drift": self.drift, "progress": progress}
+        self.store.save(self.state, _those_with_state(rules))
 
     def _set_validation_aside(self) -> None:
         if self.pipeline.evaluator:

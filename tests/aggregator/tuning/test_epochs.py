@@ -1,12 +1,14 @@
 import pytest
 import torch
-from support import LINEAR, blobs
+from support import LINEAR, blobs, tiny
 
 import fedmq
+from fedmq.runtime.server_app import open_aggregator
 from fedmq_aggregator.state import ClientRecord
 from fedmq_aggregator.tuning.epochs import local_work
 from fedmq_client.torch.trainer import TorchTrainer
 from fedmq_shared.config.loading import resolve
+from fedmq_shared.protocol.messages import Finding
 
 
 @pytest.mark.parametrize(
@@ -81,3 +83,13 @@ def test_a_resumed_run_goes_on_at_its_pace(trained_epochs, tmp_path):
     settings = {"validation": None, "holdout": 0, "policy": "always", "out": tmp_path}
     trained_epochs(rounds=2, **settings)
     assert trained_epochs(rounds=3, **settings) == pytest.approx([3 * 0.9**2])
+
+
+def test_a_drift_restores_the_pace_though_the_aggregator_restarts(tmp_path):
+    federation = tiny(1, rounds="none", out=tmp_path)
+    with open_aggregator(federation.spec, federation.settings, b"run1") as app:
+        app.run.tuner.rules()["progress"].slow_down()
+        app.run.amend()
+        app.run.add_finding("a", Finding(app.run.id, "lasted", 500, 32))
+    with open_aggregator(federation.spec, federation.settings, b"run2") as app:
+        assert app.run.tuner.rules()["progress"].pace == 1
