@@ -113,8 +113,8 @@ class Training(Group):
 
     local_epochs: float = about(
         1.0,
-        "Passes over a client's data in a round. In a run that sets nothing of its training, "
-        "devices with little data make up to 3 while they help; with muon, up to 5.",
+        "Passes over a client's data in a round. Unless this is set, devices with little data make "
+        "up to 3 under --optimizer auto, and up to 5 under muon.",
         gt=0,
         le=1e6,
     )
