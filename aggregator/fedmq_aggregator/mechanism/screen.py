@@ -21,6 +21,7 @@ MARGIN_SLACK, DESCENT_SLACK = 0.15, 0.06
 USUAL_DESCENT = 0.04
 MAX_REPLAY, USUAL_REPLAY = 0.9, 0.5
 EXACT_REPLAY, USUAL_TINY_REPLAY = 1 - 1e-9, 0.999
+SUSPECT_NOVELTY = 1 / 30  # of the share of a usual update that recent steps do not explain
 REPUTATION_SLACK = 0.2  # the most that a reputation moves a threshold
 LARGE_MODEL = 10_000  # parameters; among fewer, chance alone gives larger cosines
 TINY_MODEL = 1_000  # among fewer, recent steps explain much of an honest update too
@@ -128,9 +129,10 @@ def thresholds(standings: Sequence[Standing], size: int, scored: int) -> Thresho
 
 
 def _max_replays(usual: float, size: int) -> tuple[float, float]:
-    """For any sender, and for a suspect: low-rank compression blurs the echo of a larger model."""
+    """For any sender, and for a suspect, since compression can blur an echo."""
     if size < TINY_MODEL:
-        return (EXACT_REPLAY, EXACT_REPLAY) if usual < USUAL_TINY_REPLAY else (math.inf, math.inf)
+        blurred = 1 - SUSPECT_NOVELTY * (1 - usual)
+        return (EXACT_REPLAY, blurred) if usual < USUAL_TINY_REPLAY else (math.inf, math.inf)
     return (MAX_REPLAY, MAX_REPLAY - REPUTATION_SLACK) if usual < USUAL_REPLAY else (math.inf,) * 2
 
 

@@ -121,8 +121,14 @@ def test_a_large_fleet_uploads_less_than_it_downloads(weights, clients, densitie
 def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_generous_budget(
     monkeypatch,
 ):
-    monkeypatch.setattr("fedmq_aggregator.tuning.progress.PACE_DECAY", 0.2)
-    monkeypatch.setattr("fedmq_aggregator.tuning.progress.MIN_LOSS_GAIN", 0.9)
+    monkeypatch.setattr(Progress, "loss_left", 0)
+    monkeypatch.setattr(
+        "fedmq_aggregator.tuning.density.LAST_AIM", 0.9
+    )  # its updates compress well
+    monkeypatch.setattr("fedmq_aggregator.tuning.progress.PACE_DECAY", 0.5)
+    monkeypatch.setattr(
+        "fedmq_aggregator.tuning.progress.MIN_LOSS_GAIN", 1e9
+    )  # so all rounds stall
     wide = fedmq.Task(lambda: nn.Sequential(nn.Linear(400, 300), nn.ReLU(), nn.Linear(300, 3)))
 
     def loads(**values):
