@@ -121,7 +121,7 @@ def test_a_large_fleet_uploads_less_than_it_downloads(weights, clients, densitie
 def test_late_density_yields_to_a_tight_budget_and_to_a_stall_but_not_to_a_generous_budget(
     monkeypatch,
 ):
-    monkeypatch.setattr(Progress, "loss_left", 0)
+    monkeypatch.setattr(Progress, "loss_left", 0.2)
     monkeypatch.setattr(
         "fedmq_aggregator.tuning.density.LAST_AIM", 0.9
     )  # its updates compress well
