@@ -99,11 +99,6 @@ class Link:
         self._wake_reader.close()
         self._wake_writer.close()
 
-    @property
-    def has_items(self) -> bool:
-        """Whether `receive` would return at once."""
-        return bool(self._inbox)
-
     def post(self, item: InboxItem) -> None:
         """Make `receive` return this. Any thread may call it."""
         self._inbox.append(item)
@@ -116,9 +111,8 @@ class Link:
             session = self._session
             if session and not session.ended.is_set():
                 ready = session.readable(seconds, self._wake_reader)
-                if ready != [self._wake_reader]:
-                    with self._lock:
-                        session.pump()
+                with self._lock:
+                    session.pump()
             else:
                 ready = select.select([self._wake_reader], [], [], seconds)[0]
             if self._wake_reader in ready:
@@ -218,7 +212,7 @@ class Link:
                 self._read_ahead(session)
                 self._ask_if_revoked(session)
                 session.keep_alive()
-            if self._inbox or session.needs_pump:
+            if self._inbox or session.has_unsent:
                 self._wake_owner()
             if session.permitted is False:  # the next login shows whether it is for good
                 return

@@ -9,13 +9,14 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import paho.mqtt.client as mqtt
+from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from fedmq_broker.mqtt.endpoint import Endpoint
-from fedmq_broker.mqtt.framing import FramingClient
 from fedmq_broker.transport.node import Packet
 
 TAKEN_OVER = "Session taken over"  # the reason given when another connection uses our client id
@@ -61,8 +62,12 @@ class Session:
         self._endpoint = endpoint
         self._tcp: socket.socket | None = None
         self._answer: list[ReasonCode] | None = None  # to the last SUBSCRIBE or UNSUBSCRIBE
-        self._client = client = FramingClient(
-            client_id, self._on_message, mqtt5=mqtt5, websocket=bool(endpoint.websocket_path)
+        self._client = client = mqtt.Client(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            protocol=MQTTProtocolVersion.MQTTv5 if mqtt5 else MQTTProtocolVersion.MQTTv311,
+            transport="websockets" if endpoint.websocket_path else "tcp",
+            reconnect_on_failure=False,
         )
         client.suppress_exceptions = True
         client.on_socket_open = self._on_socket_open
@@ -70,6 +75,7 @@ class Session:
         client.on_connect = self._on_connect
         client.on_disconnect = self._on_disconnect
         client.on_subscribe = client.on_unsubscribe = self._on_answer
+        client.on_message = self._on_message
 
     @property
     def reports_denials(self) -> bool:
@@ -77,9 +83,8 @@ class Session:
         return self.mqtt5 and self.limits.max_qos > 0
 
     @property
-    def needs_pump(self) -> bool:
-        """Whether bytes wait to be sent, or to be taken from the buffer."""
-        return self._client.want_write() or self._client.has_unread
+    def has_unsent(self) -> bool:
+        return self._client.want_write()
 
     def open(self, keepalive: float, timeout: float, will: Packet | None = None) -> None:
         """Connect. Raises OSError if nothing is reached; otherwise see `accepted` and `reason`."""
@@ -114,7 +119,12 @@ class Session:
 
     def publish(self, *packets: Packet) -> None:
         """Publish at QoS 0. Several packets leave as one TCP segment where they fit."""
-        self._client.publish_all(packets)
+        if several := len(packets) > 1:
+            self._cork(True)
+        for packet in packets:
+            self._client.publish(packet.topic, packet.payload, retain=packet.retain)
+        if several:
+            self._cork(False)
 
     def deliver(self, packets: Sequence[Packet], timeout: float) -> bool | None:
         """Publish at QoS 1. Returns whether all were allowed, or None if some had no answer."""
@@ -152,19 +162,15 @@ class Session:
     def readable(self, seconds: float, wake_up: socket.socket | None = None) -> list[Any]:
         """Wait until there is something to pump, or `wake_up` has data. Returns which have data."""
         sock: Any = self._client.socket()
-        if sock is None:  # what is left in the buffer can no longer be pumped
-            return []
-        try:
-            is_decrypted = isinstance(self._tcp, ssl.SSLSocket) and self._tcp.pending()
-            if is_decrypted or self._client.has_unread:
+        with suppress(OSError, ValueError, TypeError):  # another thread has closed it
+            if isinstance(self._tcp, ssl.SSLSocket) and self._tcp.pending():
                 return [sock]
             writers = [sock] if self._client.want_write() else []
             return select.select([sock, wake_up] if wake_up else [sock], writers, [], seconds)[0]
-        except (OSError, ValueError):  # another thread has closed it
-            return []
+        return []
 
     def pump(self) -> None:
-        """Read up to a block of packets, and write what fits. It never blocks."""
+        """Read up to one packet, and write what fits. It never blocks."""
         self._client.loop_read()
         if self._client.want_write():
             self._client.loop_write()
@@ -188,6 +194,11 @@ class Session:
             sock.close()
         self.ended.set()
 
+    def _cork(self, corked: bool) -> None:
+        if self._tcp and hasattr(socket, "TCP_CORK"):
+            with suppress(OSError):
+                self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
+
     def _on_socket_open(self, _: object, __: object, sock: Any) -> None:
         if self._endpoint.websocket_path:
             _retry_partial_frames(sock)
@@ -195,9 +206,8 @@ class Session:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Nagle costs 40 ms a reply
         self._tcp = sock
 
-    def _on_message(self, packet: Packet) -> None:
-        is_marked = packet.retain and not self.marks_retained
-        self.on_packet(packet._replace(retain=False) if is_marked else packet)
+    def _on_message(self, _: object, __: object, got: mqtt.MQTTMessage) -> None:
+        self.on_packet(Packet(got.topic, bytes(got.payload), self.marks_retained and got.retain))
 
     def _on_log(self, _: object, __: object, ___: int, text: str) -> None:
         if "alert" in text:
