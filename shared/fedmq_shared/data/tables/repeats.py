@@ -13,6 +13,7 @@ from fedmq_shared.data.tables.stretches import ranks
 from fedmq_shared.schema import column_key
 from fedmq_shared.tensors.packing import Array
 
+_ROTATION = re.compile(r"(?<!\d)\.\d+\b|\.gz\b")  # as in log.1.csv, but not in 10.0.0.1.csv
 _CHANCE = 0.01  # that two devices give the same readings, below which they are one
 
 
@@ -64,7 +65,7 @@ def once_in_all(paths: Sequence[Path], times: list[Array], contents: list[Array]
             if not len(shared := _shared_span(moments, sums, *logs[earlier])):
                 continue
             _, kinds, counts = grouped(sums)
-            names = {re.sub(r"\.(\d+|gz)\b", "", str(paths[each])) for each in (earlier, at)}
+            names = {_ROTATION.sub("", str(paths[each])) for each in (earlier, at)}
             if len(names) == 1 or np.prod(counts[np.unique(kinds[shared])] / len(sums)) < _CHANCE:
                 kept[at] &= ~np.isin(times[at], moments[shared])
             elif len(np.unique(kinds[shared])) > 1:

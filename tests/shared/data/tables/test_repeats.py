@@ -109,6 +109,11 @@ def test_files_with_no_times_or_with_their_devices_name_keep_equal_rows(folder):
     assert len(folder("room,t,x,y", **named)) == 198
 
 
+def test_devices_that_are_named_by_address_are_no_rotated_log(folder):
+    idle = rows(0, 100, x=np.ones(100))
+    assert len(folder(**{"10.0.0.1": idle, "10.0.0.2": idle})) == 200
+
+
 def test_switches_that_agree_throughout_are_named_and_can_be_settled(folder, tmp_path, caplog):
     switch = rows(0, 100, x=np.ones(100))
     assert len(folder(a=switch, b=switch)) == 200 and "log.1.csv" in caplog.text
