@@ -44,6 +44,7 @@ def row_of(
         **{key: getattr(round_.plan.terms, key) for key in (*TERM_KEYS, "base_bonus")},
         "balanced_accuracy": state.balanced_accuracy,
         **(devices.summary() if devices else {}),
+        "epochs": round_.plan.epochs,
         "budget": budget,
         "cpu_seconds": sum(map(cpu_seconds, round_.costs)),
         "device_seconds": sum(device_seconds(round_).values()),

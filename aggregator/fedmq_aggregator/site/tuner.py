@@ -24,7 +24,7 @@ class SiteTuner(Tuner):
             return plan
         if plan.fedfa_advantage is not None and self.pipeline.evaluator is None:
             plan = replace(plan, fedfa_advantage=self.above.fedfa_advantage)
-        epochs = self.above.epochs or plan.epochs
+        epochs = self.above.epochs or self.settings.local_epochs
         return replace(plan, epochs=epochs, learning_rate=self.above.learning_rate)
 
     def is_last(self, round_: int) -> bool:

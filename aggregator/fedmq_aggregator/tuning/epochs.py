@@ -31,6 +31,8 @@ def local_work(settings: ServerSettings, clients: Iterable[ClientRecord], pace: 
     steps = statistics.median_low(counts) / settings.batch_size
     if settings.optimizer == "muon":  # its steps are of one length, so a few stay on a plateau
         return LocalWork(max(1.0, min(USUAL_STEPS / steps, MAX_MUON_EPOCHS)))
+    if settings.compute_budget:
+        return LocalWork(1.0)
     epochs = max(1.0, pace * min(EARLY_STEPS / steps, MAX_EARLY_EPOCHS))
     # Many short steps leave less noise in an update than long ones, and noise does not compress.
     surplus = epochs * steps / max(steps, USUAL_STEPS)

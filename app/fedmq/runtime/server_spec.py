@@ -50,7 +50,7 @@ class ServerSpec:
     def suited(self, settings: Settings) -> Settings:
         """The settings, without the defaults that would not suit this task or its tuning."""
         is_tuned = settings.optimizer in ("sgd", "adam") or self.task.has_own_training
-        if is_tuned or settings.local_steps or settings.compute_budget:
+        if is_tuned or settings.local_steps:
             settings = revised(settings, local_epochs=settings.local_epochs)  # which fixes them
         # A task with only a step may have no loss to score held-out data by.
         is_scored = self.task.loss or not self.task.step or settings.holdout is not None

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from support import LINEAR, blobs, tiny
@@ -83,6 +85,8 @@ def test_a_resumed_run_goes_on_at_its_pace(trained_epochs, tmp_path):
     settings = {"validation": None, "holdout": 0, "policy": "always", "out": tmp_path}
     trained_epochs(rounds=2, **settings)
     assert trained_epochs(rounds=3, **settings) == pytest.approx([3 * 0.9**2])
+    rounds = json.loads((tmp_path / "summary.json").read_bytes())["rounds"]
+    assert [row["epochs"] for row in rounds] == pytest.approx([3, 2.7, 2.43])
 
 
 def test_a_drift_restores_the_pace_though_the_aggregator_restarts(tmp_path):
