@@ -111,7 +111,7 @@ def test_the_dqn_does_not_learn_to_ignore_a_charge_that_it_could_not_pay():
         if isinstance(client.choose(news, None, 0, large), Join):
             client.learn(Outcome(1, True, 1.0, 1.0, 1.0, 0.0, -0.5), 1.0)
             joins += 1
-    skipping, _, training, _ = client.policy.values(client.observe(news, large))
+    skipping, training, _ = client.policy.values(client.observe(news, large))
     assert joins > 5 and training - skipping == pytest.approx((0.5 - 10.5) / 11, abs=0.05)
 
 
@@ -120,7 +120,7 @@ def test_the_dqn_avoids_a_fine_that_is_larger_than_its_cost():
     for _ in range(40):
         client.learn(Outcome(1, True, -0.1, 0.0, 0.01, -0.05, -0.052), 1.0)
     seen = client.observe(priced(round_seconds=None), cheap)
-    skipping, _, training, _ = client.policy.values(seen)
+    skipping, training, _ = client.policy.values(seen)
     assert seen.offer < -seen.cost and training < skipping
 
 
