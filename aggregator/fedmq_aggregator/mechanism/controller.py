@@ -146,6 +146,8 @@ class PriceController:
         load = (signals.demand + (self._last_demand or signals.demand)) / 2
         self._last_demand = signals.demand
         step = BETA_STEP * _excess(load, aim)
+        if step < 0 and signals.supplied == 0 and self._control.hard_budget and self.congestion > 1:
+            step = 1 / 4 - self.congestion  # a queue has wound β up far past where all skip
         self._integrate("communication", step)
         if budget is None:
             return "there is no budget"

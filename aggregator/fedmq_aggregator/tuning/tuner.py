@@ -147,7 +147,9 @@ class Tuner:
         byte_price = rise * prices.alpha * MAX_GAIN / usual_bytes
         unit = self.pipeline.units.cost_unit
         bonus = settings.seldom_bonus, settings.seldom_rate
-        return RewardTerms(*prices, *bonus, byte_price, unit, self._short_work)
+        # A short join takes the same bytes, which is a waste where only their price rations them.
+        short_work = 1.0 if byte_price and not settings.hard_budget else self._short_work
+        return RewardTerms(*prices, *bonus, byte_price, unit, short_work)
 
     def _affordable(self, state: ServerState) -> Prices:
         """The prices, with α no higher than the purse can pay if every client joins."""
