@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     load: float = 0.0  # that the device is under
     least_work: float = 1.0  # such as one step
     slowdown: float = 1.0  # how many times longer than usual a full round would take
+    full_steps: float = 1.0  # of a full round, which change with its epochs and the device's data
 
     def shortened(self, share: float) -> "Workload":
         """The same with this share of its steps, or as few as it can take."""
@@ -38,7 +39,7 @@ class CostMeter:
         """From the device's latest choice to the aggregator's answer."""
         self.size_factor = 1.0
         """The bytes that its last join moved, over the estimate of them."""
-        self._train_seconds: float | None = None  # for full work on an idle device
+        self._step_seconds: float | None = None  # on an idle device
         self._seconds_per_byte = 0.0  # on a link with no delay to speak of
         self._usual_load = self._usual_lag = math.inf
 
@@ -52,7 +53,8 @@ class CostMeter:
         return size * self._seconds_per_byte * self._lag
 
     def observe(self, report: Telemetry, expected: Workload) -> None:
-        self._train_seconds = report.train_seconds / report.work / max(1.0, expected.load)
+        steps = report.work * expected.full_steps
+        self._step_seconds = report.train_seconds / steps / max(1.0, expected.load)
         size = report.bytes_down + report.bytes_up
         self.size_factor = size / expected.size if expected.size else 1.0
         self.observe_transfer(size, report.transfer_seconds)
@@ -64,33 +66,37 @@ class CostMeter:
         self, size: int, load: float, time_limit: float | None, least_work: float, rounds_left: int
     ) -> Workload:
         """What to do in a round that would move `size` bytes. With no limit, all of it."""
-        if self._train_seconds is None:  # a short trial, as the device may be very slow
+        steps = 1 / least_work
+        if self._step_seconds is None:  # a short trial, as the device may be very slow
             trial = min(1.0, max(least_work, TRIAL_ROUNDS / rounds_left))
-            return Workload(trial if time_limit else 1.0, size=size, load=load)
-        transfer, training = self.transfer_seconds(size), self._train_seconds * max(1.0, load)
+            return Workload(trial if time_limit else 1.0, size=size, load=load, full_steps=steps)
+        transfer, training = (
+            self.transfer_seconds(size),
+            steps * self._step_seconds * max(1.0, load),
+        )
         slowdown = self._slowdown(transfer, training, max(1.0, load))
+        full = Workload(1.0, 1.0, size, transfer, training, load, least_work, slowdown, steps)
         if not time_limit or transfer + training <= time_limit:
-            return Workload(1.0, 1.0, size, transfer, training, load, least_work, slowdown)
+            return full
         # Each may take half of the time, and whatever the other leaves.
         for_transfer = time_limit - min(training, time_limit / 2)
         for_training = time_limit - min(transfer, time_limit / 2)
         density_share = min(1.0, max(MIN_DENSITY_SHARE, for_transfer / (transfer + 1e-9)))
-        work = min(1.0, max(least_work, for_training / (training + 1e-9)))
-        training *= work
-        return Workload(work, density_share, size, transfer, training, load, least_work, slowdown)
+        fitted = full.shortened(for_training / (training + 1e-9))
+        return fitted._replace(density_share=density_share)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "round_trip": self.round_trip,
             "size_factor": self.size_factor,
-            "train_seconds": self._train_seconds,
+            "step_seconds": self._step_seconds,
             "seconds_per_byte": self._seconds_per_byte,
             "usual": [self._usual_load, self._usual_lag],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.round_trip, self.size_factor = state["round_trip"], state["size_factor"]
-        self._train_seconds = state["train_seconds"]
+        self._step_seconds = state.get("step_seconds")  # if absent, the next join measures it
         self._seconds_per_byte = state["seconds_per_byte"]
         self._usual_load, self._usual_lag = state["usual"]
 

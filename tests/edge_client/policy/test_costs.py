@@ -4,17 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import digits, entries
+from support import LINEAR, blobs, digits, entries
 
+import fedmq
 from fedmq.local.federation import Federation
+from fedmq_client.policy.controller import ParticipationController
 from fedmq_client.policy.costs import CostMeter, Workload
-from fedmq_shared.protocol.messages import Telemetry
+from fedmq_shared.protocol.messages import Skip, Telemetry
 
 
-def meter():
-    """Full work takes 8 s on the idle device, and 1,000 bytes take 1 s."""
-    costs = CostMeter()
-    costs.observe(Telemetry(500, 500, 1.0, 8.0, 1.0, 0, None, None, work=0.5), Workload(load=2.0))
+def meter(steps=100):
+    """So many steps take 8 s on the idle device, and 1,000 bytes take 1 s."""
+    costs, expected = CostMeter(), Workload(load=2.0, full_steps=steps)
+    costs.observe(Telemetry(500, 500, 1.0, 8.0, 1.0, 0, None, None, work=0.5), expected)
     return costs
 
 
@@ -32,6 +34,29 @@ def test_costs_follow_the_load_and_the_round_trip_without_a_join():
     assert workload.slowdown == pytest.approx(40 / (2 * 1.21 + 8 * 1.06))
 
 
+def test_the_expected_time_follows_the_announced_epochs_without_a_join(monkeypatch):
+    expected, choose = [], ParticipationController.choose
+
+    def first_client_joins_once(controller, news, have, bytes_so_far, workload, privacy_left):
+        if controller.name.endswith("0") and news.round > 1:
+            expected.append(workload.train_seconds)
+            return Skip(news.round, "policy")
+        return choose(controller, news, have, bytes_so_far, workload, privacy_left)
+
+    monkeypatch.setattr(ParticipationController, "choose", first_client_joins_once)
+    unscored = {"validation": None, "holdout": 0}  # so the epochs fall from 3 by a tenth a round
+    fedmq.simulate(LINEAR, clients=[blobs(64)] * 2, rounds=13, policy="always", **unscored)
+    epochs = [seconds / expected[-1] for seconds in expected]
+    assert epochs == pytest.approx([max(1, 3 * 0.9**past) for past in range(1, 13)], rel=0.01)
+
+
+def test_a_stored_meter_with_no_time_for_a_step_measures_it_anew():
+    costs = CostMeter()
+    stored = {"round_trip": 0.02, "size_factor": 1, "seconds_per_byte": 0.001, "usual": [1, 1]}
+    costs.load_state_dict(stored | {"train_seconds": 8.0})
+    assert (costs.link_speed, costs.workload(0, 0, 600, 0.01, 40).work) == (1000, 0.1)
+
+
 def test_a_slowdown_that_lasts_becomes_usual():
     costs = meter()
     slowdowns = [costs.workload(0, load, None, 0.01, 40).slowdown for load in [1] + [8] * 100]
@@ -39,7 +64,7 @@ def test_a_slowdown_that_lasts_becomes_usual():
 
 
 def test_a_short_join_keeps_its_bytes_and_at_least_one_step():
-    full = meter().workload(1000, 0, None, 0.25, 40)
+    full = meter(4).workload(1000, 0, None, 0.25, 40)
     assert full.shortened(0.5)[:5] == (0.5, 1, 1000, 1, 4)
     assert full.shortened(0.1).work == 0.25
 
@@ -49,7 +74,7 @@ def test_a_short_join_keeps_its_bytes_and_at_least_one_step():
     [(1000, 9, (1, 1)), (1000, 5, (0.5, 1)), (8000, 8, (0.5, 0.5)), (1000, 0.01, (0.1, 0.25))],
 )
 def test_steps_and_bytes_are_fitted_to_the_limit(size, limit, shares):
-    assert meter().workload(size, 0, limit, 0.1, 40)[:2] == pytest.approx(shares)
+    assert meter(10).workload(size, 0, limit, 0.1, 40)[:2] == pytest.approx(shares)
 
 
 @pytest.mark.parametrize(("mode", "is_short"), [("async", True), ("sync", False)])
