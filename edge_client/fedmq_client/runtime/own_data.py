@@ -205,7 +205,8 @@ class OwnData:
     def _read(self, settings: Settings) -> _Source:
         if self._source is None or settings != self._settings:
             if settings.dataset in NAMES or settings.shard:
-                self._source = Split(settings)
+                named = self._source.named if isinstance(self._source, Split) else None
+                self._source = Split(settings, named)
                 self.count = len(_shard_of(self._source, settings))
             else:
                 growing = GrowingData(Path(settings.dataset), settings)

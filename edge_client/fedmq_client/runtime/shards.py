@@ -58,7 +58,7 @@ def _may_be_tested_on(settings: Settings, split: Recipe) -> bool:
 def _trains_on_held_out(ours: Split, run: Settings) -> bool:
     try:
         with held([]):
-            theirs = Split(run)
+            theirs = Split(run, ours.named)
     except InputError:  # then the run has other data than this
         return False
     if len(ours.records or ()) != len(theirs.records or ()):  # the rows became other examples

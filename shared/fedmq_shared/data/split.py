@@ -9,7 +9,7 @@ import numpy as np
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import Partition
 from fedmq_shared.data.holdout import Parts, split_records, split_shuffled
-from fedmq_shared.data.named import NAMES, load_named
+from fedmq_shared.data.named import NAMES, NamedData, load_named
 from fedmq_shared.data.partition import DEFAULT_CLIENTS, by_group, partition
 from fedmq_shared.data.paths import check_table_settings, read_records
 from fedmq_shared.data.records import Coded, Records
@@ -23,8 +23,10 @@ from fedmq_shared.tensors.packing import Array, raw_bytes
 class Split:
     """The clients' shards, the validation data and the test data of one data set."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, named: NamedData | None = None) -> None:
         self._settings = settings
+        self.named = named
+        """A named data set as it was loaded. Given to another split, it spares a second copy."""
         self.partition = settings.partition
         """The setting, or `group` for devices' tables when it was left unset."""
         self._groups: Coded | None = None
@@ -38,7 +40,7 @@ class Split:
             if settings.task == "anomaly":
                 raise InputError("--task anomaly needs a --dataset given by path.")
             check_table_settings(settings, settings.dataset)
-            source = load_named(settings.dataset, settings.data_dir)
+            source = self.named = named or load_named(settings.dataset, settings.data_dir)
             self._pool, self._own_test, self.schema = source.train, source.test, source.schema
             self._parts = split_shuffled(len(self._pool), source.test is not None, settings)
             return

@@ -1,5 +1,7 @@
 """A device with a shard trains on none of its run's test and validation rows."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from fedmq_client.runtime.own_data import OwnData
 from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.recipe import pack_recipe, unpack_recipe
 from fedmq_shared.config.roles import CLIENT
+from fedmq_shared.data.named import load_named
 from fedmq_shared.data.split import Split
 from fedmq_shared.errors import InputError
 
@@ -74,6 +77,15 @@ def test_an_owners_value_that_spares_the_test_rows_holds():
     split, rows = shards({"seed": 1}, {"partition": "iid", "samples": 200})
     assert list(map(len, rows)) == [100, 100]
     assert not set.union(*rows) & (rows_of(split.test()) | rows_of(split.validation()))
+
+
+def test_named_data_is_loaded_once_to_be_split_anew_and_checked():
+    recipe = unpack_recipe(pack_recipe(resolve({"seed": 1}), has_named_model=True))
+    data = OwnData(resolve({"shard": "0/2", "partition": "iid"}, role=CLIENT))
+    with patch("fedmq_shared.data.split.load_named", wraps=load_named) as load:
+        data.check()
+        data.examples(recipe, None)
+    assert load.call_count == 1
 
 
 @pytest.mark.parametrize("run", [{"dataset": "none"}, {"dataset": "mnist"}])
