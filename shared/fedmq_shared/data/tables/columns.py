@@ -70,7 +70,8 @@ def read_table(
     if labelled and (keyed or (not (np.diff(times.values) > 0).all() and times.columns)):
         aside = {*times.columns, *(name for name in found if found[name] == features.ROW_NUMBER)}
         contents = repeats.hashes(grid, grid.columns.keys() - aside, by_value=True)
-        kept = repeats.once_each(times.values, contents, repeats.hashes(grid, [group, TOPIC]))
+        devices = repeats.hashes(grid, [group, TOPIC])
+        kept = repeats.once_each(grid, times, contents, devices, values.values())
         left_out(path, grid.lines[~kept].tolist(), "copies of earlier rows")
         grid, has_label, contents = grid.filter(kept), has_label[kept], contents[kept]
         values = {name: each[kept] for name, each in values.items()}

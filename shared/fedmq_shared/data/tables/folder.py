@@ -79,7 +79,8 @@ def _unzipped(file: Path) -> Path:
 def _first_copies(tables: Sequence[Table]) -> Array:
     """The mask of the rows that no earlier table has. With no time, only a log's archive can."""
     keys = {table.path: table.keys for table in tables}
-    kept = once_in_all(list(keys), [t.times.values for t in tables], [t.contents for t in tables])
+    times, contents = [t.times.values for t in tables], [t.contents for t in tables]
+    kept = once_in_all(list(keys), times, contents, [list(t.features.values()) for t in tables])
     for path, own in zip(keys, kept, strict=True):
         if (plain := _unzipped(path)) != path and plain in keys:
             own &= ~np.isin(keys[path], keys[plain])

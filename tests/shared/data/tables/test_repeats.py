@@ -117,6 +117,86 @@ def test_devices_that_are_named_by_address_are_no_rotated_log(folder):
 def test_switches_that_agree_throughout_are_named_and_can_be_settled(folder, tmp_path, caplog):
     switch = rows(0, 100, x=np.ones(100))
     assert len(folder(a=switch, b=switch)) == 200 and "log.1.csv" in caplog.text
-    for number, name in enumerate("ab"):
-        (tmp_path / f"{name}.csv").rename(tmp_path / f"log.{number}.csv")
+    for name, rotated in (("a", "log"), ("b", "log.1")):
+        (tmp_path / f"{name}.csv").rename(tmp_path / f"{rotated}.csv")
     assert len(folder()) == 100
+
+
+def logged(seconds, values):
+    start = np.datetime64("2025-10-25T00:00:00")
+    return [
+        f"{start + int(t)},{x},{'ab'[int(x > 0)]}" for t, x in zip(seconds, values, strict=True)
+    ]
+
+
+MINUTES = np.arange(3 * 1440)
+NOISE = np.random.default_rng(0).normal(size=len(MINUTES))
+SLOW = (20 + 0.1 * NOISE.cumsum()).round(1)[MINUTES // 8]
+LAMPS = {
+    "on for a moment": 60 * (MINUTES % 1440 // 10 == 100),
+    "dimmed in steps": np.array([0, 0, 30, 80, 100, 60, 40, 10])[MINUTES // 180 % 8],
+    "dimmed evenly": (100 * np.sin(np.pi * (MINUTES - 360) / 720)).clip(0).round(1),
+    "counting energy": (MINUTES % 1440 > 1000).cumsum(),
+}
+
+
+@pytest.mark.parametrize("names", [("hall", "loft"), ("lamp.1", "lamp.2")])
+@pytest.mark.parametrize("later", [0, 900])
+@pytest.mark.parametrize("kind", LAMPS)
+def test_two_lamps_on_one_schedule_keep_their_rows(folder, caplog, kind, later, names):
+    lamp = logged(60 * MINUTES, LAMPS[kind])
+    assert len(folder(**{names[0]: lamp, names[1]: lamp[later:]})) == 2 * len(lamp) - later
+    assert sum("log.1.csv" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"group": "lamp"}])
+def test_two_lamps_in_one_table_keep_their_rows(read, settings):
+    lamp = logged(60 * MINUTES, LAMPS["dimmed in steps"])
+    table = [f"{number},{row}" for row in lamp for number in (1, 2)]
+    assert len(read(["lamp,t,x,y", *table], **settings)) == len(table)
+
+
+AUTUMN = 60 * np.where(MINUTES < 1620, MINUTES, MINUTES - 60)
+JITTER = np.floor(MINUTES + 0.5 + 0.2 * NOISE[::-1])
+POLLS = {"evenly": MINUTES // 5, "unevenly": np.sort(MINUTES + 2 + NOISE).astype(int) // 5}
+LOGS = {
+    **{f"5 Hz, {how}": logged(at, NOISE[at]) for how, at in POLLS.items()},
+    "5 Hz, from the end of a second": logged(POLLS["evenly"], NOISE[POLLS["evenly"]])[4:],
+    "autumn, idle": logged(AUTUMN, LAMPS["dimmed in steps"] * (MINUTES // 120 != 13)),
+    "autumn, switched": logged(AUTUMN, (MINUTES % 1440 > 900) | (MINUTES == 1600)),
+    "autumn, a short cycle": logged(AUTUMN, 7 * MINUTES % 20),
+    "autumn, a slow sensor": logged(AUTUMN, np.where(MINUTES // 100 == 16, SLOW[1599], SLOW)),
+    "autumn, late at times": logged(AUTUMN + (NOISE > 0), LAMPS["dimmed in steps"]),
+    "jitter, a lamp": logged(JITTER, LAMPS["dimmed in steps"]),
+    "jitter, a slow sensor": logged(JITTER, SLOW),
+    "a clock that runs slow": logged(0.998 * MINUTES, SLOW),
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
+def test_rows_that_a_clock_gives_one_time_stay(read, kind):
+    assert len(read(["t,x,y", *LOGS[kind]])) == len(LOGS[kind])
+
+
+EXPORTED = {
+    **{kind: LOGS[kind] for kind in LOGS if "5 Hz" in kind or "jitter" in kind},
+    **{kind: logged(60 * MINUTES, values) for kind, values in LAMPS.items()},
+}
+
+
+@pytest.mark.parametrize("kind", EXPORTED)
+def test_exports_of_a_log_with_equal_rows_read_as_the_log(read, kind):
+    log = EXPORTED[kind]
+    clean, joined = read(["t,x,y", *log]), read(["t,x,y", *log[:3002], *log[1203:]])
+    assert np.array_equal(joined.values, clean.values)
+
+
+def test_exports_of_a_slow_sensor_count_once(folder):
+    log = logged(60 * MINUTES, SLOW)
+    assert len(folder(march=log[:3000], spring=log[2700:])) == len(log)
+
+
+@pytest.mark.parametrize("table", [LOGS["autumn, a short cycle"], sorted(rows(0, 300) * 2)])
+def test_rows_that_may_be_copies_stay_with_one_message(read, caplog, table):
+    assert len(read(["t,x,y", *table])) == len(table)
+    assert len(caplog.messages) == 1 and "remove the copies" in caplog.text
