@@ -6,10 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from fedmq_shared import storage
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.messages import Receipt
+from fedmq_shared.storage.durable import privately, replacing
+from fedmq_shared.storage.tensor_files import read_tensors, write_tensors
 from fedmq_shared.tensors.packing import Tensors
+from fedmq_shared.text import decoded
 
 log = logging.getLogger("fedmq")
 
@@ -38,14 +40,14 @@ class StateStore:
     def save(self, group: str, arrays: Tensors) -> None:
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-            storage.write_tensors(self.folder / f"{group}.safetensors", arrays)
+            write_tensors(self.folder / f"{group}.safetensors", arrays)
 
     def load(self, group: str, *, once: bool = False, vital: bool = False) -> Tensors:
         """With `once` the file is removed, and with `vital` a damaged one is not made afresh."""
         path = self.folder / f"{group}.safetensors" if self.folder else None
         if path is None or not path.exists():
             return {}
-        arrays = storage.read_tensors(path)
+        arrays = read_tensors(path)
         if arrays is None and vital:
             raise InputError(
                 f"{path} is damaged, and must not start afresh. Restore it from a copy."
@@ -75,13 +77,13 @@ class StateStore:
         if not self._receipts_file:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._receipts_file = self.folder / RECEIPTS_FILE
-        with open(self._receipts_file, "a+b", buffering=0, opener=storage.privately) as file:
+        with open(self._receipts_file, "a+b", buffering=0, opener=privately) as file:
             file.seek(max(0, (size := file.tell()) - 1))
             is_torn = file.read(1) not in (b"", b"\n")  # by a power cut
             size += file.write((b"\n" if is_torn else b"") + msgspec.json.encode(receipt) + b"\n")
             if size > MAX_RECEIPT_BYTES:  # a later hash covers every earlier entry
                 file.seek(-MAX_RECEIPT_BYTES // 2, os.SEEK_END)
-                with storage.replacing(self._receipts_file) as newer:
+                with replacing(self._receipts_file) as newer:
                     newer.write(file.readall().partition(b"\n")[2])
 
 
@@ -94,7 +96,7 @@ def read_receipts(folder: Path) -> list[StoredReceipt]:
             "paid."
         )
     receipts = []
-    for number, line in enumerate(storage.decoded(file.read_bytes(), file).split("\n"), 1):
+    for number, line in enumerate(decoded(file.read_bytes(), file).split("\n"), 1):
         try:
             receipts += [msgspec.json.decode(line, type=StoredReceipt)] if line.strip() else []
         except msgspec.DecodeError:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedmq_shared import storage
 from fedmq_shared.config import stored
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.schema import Schema
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import remove, replacing
+from fedmq_shared.storage.tensor_files import read_notes, read_tensors, write_tensors
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.tensors.packing import Tensors
 
@@ -51,15 +51,15 @@ def save_model(
     folder.mkdir(parents=True, exist_ok=True)
     facts = {"run": run.hex() or None, "round": round_, "threshold": threshold}
     notes = {key: str(value) for key, value in facts.items() if value is not None}
-    return storage.write_tensors(folder / name, layout.tensors_of(weights), notes=notes)
+    return write_tensors(folder / name, layout.tensors_of(weights), notes=notes)
 
 
 def load_weights(folder: Path) -> tuple[Tensors, Mapping[str, str]]:
     """A folder's weights, and their notes."""
     file = folder / MODEL_FILE
     for _ in range(2):  # a running client may replace the file between the two readings
-        notes = storage.read_notes(file)
-        if (tensors := storage.read_tensors(file, notes.get("digest"))) is not None:
+        notes = read_notes(file)
+        if (tensors := read_tensors(file, notes.get("digest"))) is not None:
             return tensors, notes
     if file.exists():
         raise InputError(f"{file} is damaged. Resume the run to write it again.")
@@ -87,7 +87,7 @@ def load_model(folder: Path) -> StoredModel:
 
 def run_of_model(folder: Path) -> bytes | None:
     """The run that the model in a client's folder names, if it names one."""
-    run = storage.read_notes(folder / MODEL_FILE).get("run")
+    run = read_notes(folder / MODEL_FILE).get("run")
     return bytes.fromhex(run) if run else None
 
 
@@ -96,7 +96,7 @@ def check_replaceable(folder: Path) -> None:
     with suppress(InputError):
         if stored.is_stored(read_toml(folder / SETTINGS_FILE)):  # written first, and removed last
             return
-    is_our_model = "digest" in storage.read_notes(folder / MODEL_FILE)
+    is_our_model = "digest" in read_notes(folder / MODEL_FILE)
     for name in DESCRIBING_FILES if is_our_model else (*DESCRIBING_FILES, MODEL_FILE):
         if (folder / name).exists():
             raise InputError(
@@ -108,13 +108,13 @@ def check_replaceable(folder: Path) -> None:
 def remove_model(folder: Path) -> None:
     """Remove the weights, and then the files that describe them."""
     for name in (MODEL_FILE, *DESCRIBING_FILES):
-        storage.remove(folder / name)
+        remove(folder / name)
 
 
 def save_graph(folder: Path, graph: bytes | None) -> None:
     """Write the graph of a user's own model. With none, remove any that other code left."""
     if graph is None:
-        storage.remove(folder / GRAPH_FILE)
+        remove(folder / GRAPH_FILE)
         return
     with replacing(folder / GRAPH_FILE) as stream:
         stream.write(graph)
@@ -146,7 +146,7 @@ def with_scaling_of(weights: Path | None, schema: Schema) -> Schema:
     """The schema with the scaling that `weights` were trained with, if they are a run's."""
     if weights is None:
         return schema
-    if exported := storage.read_notes(weights).get("fedmq"):
+    if exported := read_notes(weights).get("fedmq"):
         try:
             return _rescaled(schema, Schema.unpack(exported.encode()), weights)
         except PeerError as error:

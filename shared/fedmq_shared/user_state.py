@@ -8,7 +8,7 @@ from platformdirs.unix import Unix
 
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 PRIVATE_KEY_FILE = "aggregator.key"
 PUBLIC_KEY_FILE = "aggregator.pub"

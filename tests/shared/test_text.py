@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fedmq_shared.storage import decoded
+from fedmq_shared.text import decoded
 
 WESTERN = ["time,temp °C,state", "t,PM µg/m³,x", "time,Température,load", "Zeit;Größe;Höhe"]
 OTHERS = ["время,температура,состояние", "时间,温度,状态"]

@@ -13,10 +13,10 @@ import numpy as np
 
 from fedmq_aggregator.model.global_model import GlobalModel, Step
 from fedmq_aggregator.model.history import STEPS_KEPT
-from fedmq_shared import storage
 from fedmq_shared.compression.entropy import pack_patch, unpack_patch
 from fedmq_shared.compression.patch import Patch
 from fedmq_shared.errors import InputError
+from fedmq_shared.storage.tensor_files import read_tensors, write_tensors
 from fedmq_shared.tensors.packing import Tensors
 
 log = logging.getLogger("fedmq")
@@ -101,13 +101,13 @@ class Checkpoints:
         return sorted(_version(name) for name in self.digests if "checkpoint" in name)
 
     def _write(self, name: str, arrays: Tensors) -> int:
-        self.digests[name] = storage.write_tensors(
+        self.digests[name] = write_tensors(
             self._folder / name, arrays, durable=self._durable, new=name not in self.digests
         )
         return sum(array.nbytes for array in arrays.values())
 
     def _read(self, name: str) -> Tensors | None:
-        arrays = storage.read_tensors(self._folder / name, self.digests.get(name, ""))
+        arrays = read_tensors(self._folder / name, self.digests.get(name, ""))
         if arrays is None:
             log.warning("%s is damaged or missing.", self._folder / name)
         return arrays

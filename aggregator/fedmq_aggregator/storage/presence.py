@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 
 from fedmq_shared.errors import FedmqError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 FILE = "presence.json"
 HEARTBEAT_SECONDS, STALE_SECONDS = 1.0, 15.0

@@ -12,7 +12,7 @@ from fedmq_aggregator.records import by_number, simulated_run_id
 from fedmq_aggregator.storage.database import Database
 from fedmq_aggregator.storage.display_names import load_display_names
 from fedmq_shared.protocol.messages import EvalResult
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 FORMAT = 1
 FILE = "summary.json"

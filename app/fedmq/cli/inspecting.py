@@ -11,7 +11,7 @@ from fedmq_shared.cli.options import PATH, REMOVED_OPTIONS, given, option_for
 from fedmq_shared.config.settings import TUNABLE
 from fedmq_shared.errors import InputError
 from fedmq_shared.prediction.command import READING_OPTIONS, print_predictions
-from fedmq_shared.storage import check_output
+from fedmq_shared.storage.folders import check_output
 
 _RUN = click.argument("run", type=PATH)
 _MODEL = click.option(

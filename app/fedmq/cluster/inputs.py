@@ -12,7 +12,7 @@ from fedmq_shared.config.specs import is_factory
 from fedmq_shared.data.images import files_under
 from fedmq_shared.data.named import NAMES, packed_named
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 Files = dict[str, bytes]
 """Contents by relative path."""

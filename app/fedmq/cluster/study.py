@@ -17,7 +17,7 @@ from fedmq_shared.config.settings import Settings, Watching
 from fedmq_shared.config.stored import read_settings
 from fedmq_shared.errors import FedmqError, InputError
 from fedmq_shared.model_files import SETTINGS_FILE, load_schema, save_description
-from fedmq_shared.storage import check_run_folder, sole_use_of
+from fedmq_shared.storage.folders import check_run_folder, sole_use_of
 
 log = logging.getLogger("fedmq")
 

@@ -29,7 +29,7 @@ from fedmq_shared.config.settings.fields import Fleet
 from fedmq_shared.config.stored import upgraded
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 if TYPE_CHECKING:
     from fedmq.local.federation import Federation

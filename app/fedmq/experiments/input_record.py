@@ -14,7 +14,8 @@ from fedmq_shared.data.images import files_under
 from fedmq_shared.data.named import NAMES, packed_named
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.binary import digest_of
-from fedmq_shared.storage import check_run_folder, replacing, sole_use_of
+from fedmq_shared.storage.durable import replacing
+from fedmq_shared.storage.folders import check_run_folder, sole_use_of
 
 FILE = "inputs.json"
 

@@ -18,7 +18,7 @@ from fedmq.experiments.compare import (
 from fedmq.reporting import charts
 from fedmq.reporting.scores import round_score, scores_of
 from fedmq.reporting.tabulate import markdown, mean_and_std, save_csv
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 
 class Row(NamedTuple):

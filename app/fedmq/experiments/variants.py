@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 from fedmq_shared.config import specs
 from fedmq_shared.config.settings import Group, Settings
 from fedmq_shared.errors import FedmqError, InputError
-from fedmq_shared.storage import check_output
+from fedmq_shared.storage.folders import check_output
 
 
 class Variant(Group):

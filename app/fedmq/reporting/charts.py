@@ -17,7 +17,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from fedmq.reporting.scores import Summary, round_score
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 log = logging.getLogger("fedmq")
 

@@ -10,7 +10,8 @@ from fedmq.reporting.dashboard.page import render_page
 from fedmq.reporting.dashboard.study import Variant, means_of, variants_in
 from fedmq.reporting.tabulate import save_csv
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import check_output, replacing
+from fedmq_shared.storage.durable import replacing
+from fedmq_shared.storage.folders import check_output
 
 FILE = "report.html"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from fedmq_shared.cli.csv_text import write_csv
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 
 def mean_and_std(values: Sequence[float], digits: int = 2) -> str:

@@ -54,7 +54,7 @@ from fedmq_shared.model_files import GRAPH_FILE, save_description, save_graph
 from fedmq_shared.protocol.events import Posted
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, Address, Topics
-from fedmq_shared.storage import check_run_folder, sole_use_of
+from fedmq_shared.storage.folders import check_run_folder, sole_use_of
 from fedmq_shared.tensors.layout import Layout, Weights
 from fedmq_shared.torch.model import TorchModel
 from fedmq_shared.torch.process import use_threads

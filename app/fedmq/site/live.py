@@ -33,7 +33,8 @@ from fedmq_shared.model_files import load_schema
 from fedmq_shared.protocol.events import Meter, Posted, StateMachine
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.schema import Schema
-from fedmq_shared.storage import check_run_folder, replacing, sole_use_of
+from fedmq_shared.storage.durable import replacing
+from fedmq_shared.storage.folders import check_run_folder, sole_use_of
 from fedmq_shared.torch.process import use_threads
 
 log = logging.getLogger("fedmq")

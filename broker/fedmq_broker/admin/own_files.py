@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 DIGESTS = "written.sha256"
 

@@ -29,7 +29,7 @@ from fedmq_shared.config.toml_files import read_toml, write_toml
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.signatures import KEY_BYTES, Signer
 from fedmq_shared.protocol.topics import AGGREGATOR, MONITOR, Topics
-from fedmq_shared.storage import sole_use_of
+from fedmq_shared.storage.folders import sole_use_of
 from fedmq_shared.user_state import PRIVATE_KEY_FILE, PUBLIC_KEY_FILE, read_key, users_key
 
 RECORD = "testbed.toml"

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmq_shared import storage
 from fedmq_shared.model_files import DESCRIBING_FILES, MODEL_FILE, remove_model, run_of_model
 from fedmq_shared.protocol.binary import digest_of
+from fedmq_shared.storage.durable import copy_file, remove
+from fedmq_shared.storage.tensor_files import read_tensors
 
 log = logging.getLogger("fedmq.client")
 
@@ -29,10 +30,10 @@ def set_aside(folder: Path, run: bytes) -> None:
     """Copy the model, and move the local layers, of any other run than this one."""
     if (folder / MODEL_FILE).exists() and run_of_model(folder) != run and not _has_copy(folder):
         _copy_model(folder, folder_of(run_of_model(folder) or _presumed_run(folder), folder))
-    layers = storage.read_tensors(folder / _LAYERS_FILE)
+    layers = read_tensors(folder / _LAYERS_FILE)
     if layers and (their_run := layers["run"].tobytes()) != run:
-        storage.copy_file(folder / _LAYERS_FILE, folder_of(their_run, folder) / _LAYERS_FILE)
-        storage.remove(folder / _LAYERS_FILE)
+        copy_file(folder / _LAYERS_FILE, folder_of(their_run, folder) / _LAYERS_FILE)
+        remove(folder / _LAYERS_FILE)
 
 
 def _has_copy(folder: Path) -> bool:
@@ -44,14 +45,14 @@ def _copy_model(folder: Path, target: Path) -> None:
     remove_model(target)  # an older one of the same run, which has since gone on
     for name in (*DESCRIBING_FILES, MODEL_FILE):
         if (folder / name).exists():
-            storage.copy_file(folder / name, target / name)
+            copy_file(folder / name, target / name)
     log.info("The last run's model is kept in %s.", target)
 
 
 def _presumed_run(folder: Path) -> bytes:
     """For a model that does not name its run: that of the local layers in it, or else its hash."""
-    model = storage.read_tensors(folder / MODEL_FILE) or {}
-    layers = storage.read_tensors(folder / _LAYERS_FILE) or {}
+    model = read_tensors(folder / MODEL_FILE) or {}
+    layers = read_tensors(folder / _LAYERS_FILE) or {}
     run = layers.pop("run", None)
     holds_them = all(
         np.array_equal(values, model.get(name.removeprefix("own/"), ()))

@@ -18,7 +18,7 @@ from fedmq_client.prediction.tail import Tail
 from fedmq_shared.config.settings import Data
 from fedmq_shared.data.notices import held
 from fedmq_shared.data.paths import tables_in
-from fedmq_shared.data.tables.rows import SUFFIXES
+from fedmq_shared.data.tables.formats.rows import SUFFIXES
 from fedmq_shared.prediction.files import reading_for
 from fedmq_shared.prediction.predictor import Predictor
 from fedmq_shared.protocol.messages import InUse

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fedmq_shared.config.settings import Data
-from fedmq_shared.data.tables.columns import Table
+from fedmq_shared.data.tables.columns.table import Table
 from fedmq_shared.schema import Schema, column_key
 from fedmq_shared.tensors.packing import Array
 

@@ -17,12 +17,12 @@ from fedmq_client.prediction.shortcut import Shortcut
 from fedmq_client.prediction.tail import Line
 from fedmq_shared.config.settings import Data
 from fedmq_shared.data.notices import held
-from fedmq_shared.data.tables.columns import Table, read_table
-from fedmq_shared.data.tables.damage import TooFewRows
-from fedmq_shared.data.tables.messages import PAYLOAD, RECEIVED, device_and_name
-from fedmq_shared.data.tables.objects import TOPIC
-from fedmq_shared.data.tables.rows import Excerpt
-from fedmq_shared.data.tables.series import inputs_in
+from fedmq_shared.data.tables.columns.table import Table, read_table
+from fedmq_shared.data.tables.examples.series import inputs_in
+from fedmq_shared.data.tables.formats.damage import TooFewRows
+from fedmq_shared.data.tables.formats.messages import PAYLOAD, RECEIVED, device_and_name
+from fedmq_shared.data.tables.formats.objects import TOPIC
+from fedmq_shared.data.tables.formats.rows import Excerpt
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import Schema, column_key
 from fedmq_shared.tensors.packing import Array

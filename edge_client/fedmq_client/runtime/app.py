@@ -32,7 +32,7 @@ from fedmq_shared.errors import InputError
 from fedmq_shared.model_files import check_replaceable
 from fedmq_shared.protocol.events import Tick
 from fedmq_shared.protocol.signatures import Verifier
-from fedmq_shared.storage import check_client_folder, sole_use_of
+from fedmq_shared.storage.folders import check_client_folder, sole_use_of
 from fedmq_shared.user_code.importing import Objects
 from fedmq_shared.user_state import device_folder
 

@@ -20,7 +20,8 @@ from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.signatures import Verifier
 from fedmq_shared.protocol.topics import is_name
-from fedmq_shared.storage import holds_state, replacing
+from fedmq_shared.storage.durable import replacing
+from fedmq_shared.storage.folders import holds_state
 from fedmq_shared.user_state import (
     PUBLIC_KEY_FILE,
     device_folder,

@@ -28,7 +28,7 @@ from fedmq_shared import __version__
 from fedmq_shared.config.loading import revised
 from fedmq_shared.config.recipe import MODEL, OWN_CODE, Recipe, unset_in
 from fedmq_shared.config.settings import Settings
-from fedmq_shared.data.tables.damage import TooFewRows
+from fedmq_shared.data.tables.formats.damage import TooFewRows
 from fedmq_shared.dataset import Dataset
 from fedmq_shared.errors import InputError, PeerError
 from fedmq_shared.graphs.bundle import MAX_BYTES, unpack_bundle

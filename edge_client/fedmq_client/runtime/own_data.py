@@ -25,10 +25,10 @@ from fedmq_shared.data.notices import held
 from fedmq_shared.data.paths import table_files
 from fedmq_shared.data.records import Records
 from fedmq_shared.data.split import Split
-from fedmq_shared.data.tables.columns import read_table
-from fedmq_shared.data.tables.damage import NoRows, TooFewRows
-from fedmq_shared.data.tables.offer import NotOffered, chosen_columns
-from fedmq_shared.data.tables.series import read_unlabelled
+from fedmq_shared.data.tables.columns.offer import NotOffered, chosen_columns
+from fedmq_shared.data.tables.columns.table import read_table
+from fedmq_shared.data.tables.examples.series import read_unlabelled
+from fedmq_shared.data.tables.formats.damage import NoRows, TooFewRows
 from fedmq_shared.dataset import ArrayDataset, Dataset
 from fedmq_shared.errors import InputError
 from fedmq_shared.prediction.files import reading_for

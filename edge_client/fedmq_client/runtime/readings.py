@@ -15,10 +15,10 @@ from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.transport.node import Packet
 from fedmq_broker.transport.rate_limit import TokenBucket
 from fedmq_shared.config.specs import BROKER_SCHEME
-from fedmq_shared.data.tables.messages import BARE_VALUE, PAYLOAD, RECEIVED
-from fedmq_shared.data.tables.objects import strict_json
+from fedmq_shared.data.tables.formats.messages import BARE_VALUE, PAYLOAD, RECEIVED
+from fedmq_shared.data.tables.formats.objects import strict_json
 from fedmq_shared.errors import FedmqError, InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 log = logging.getLogger("fedmq")
 

@@ -10,7 +10,7 @@ from benchmarks.context import Build
 from fedmq.experiments.compare import Summary
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.dataset import ArrayDataset, Dataset
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 from fedmq_shared.torch.datasets import read_batch
 from fedmq_shared.torch.metrics import score
 from fedmq_shared.torch.model import TorchModel

@@ -10,7 +10,8 @@ import tomli_w
 
 from fedmq_shared.config.checking import shown
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import decoded, replacing
+from fedmq_shared.storage.durable import replacing
+from fedmq_shared.text import decoded
 
 MAX_FILE = 2**20
 MAX_KEY_PARTS = 16

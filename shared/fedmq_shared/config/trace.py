@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 from fedmq_shared.config.specs import Spec, path
 from fedmq_shared.config.units import parse_duration, parse_rate
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import decoded
+from fedmq_shared.text import decoded
 
 MAX_TRACE = 2**17  # characters; it is stored with the settings
 FIRST_DATE = 1e9  # seconds; a trace that begins later has a clock's times

@@ -16,9 +16,9 @@ from fedmq_shared.data.images import image_files, read_images
 from fedmq_shared.data.notices import Notices, held, kind_of
 from fedmq_shared.data.paths import read_records, report, table_files, tables_in
 from fedmq_shared.data.records import Coded, Records
-from fedmq_shared.data.tables.damage import CUT_SHORT
-from fedmq_shared.data.tables.rows import NO_LINE_END, Unfinished
-from fedmq_shared.data.tables.series import Reading, read_tables
+from fedmq_shared.data.tables.examples.series import Reading, read_tables
+from fedmq_shared.data.tables.formats.damage import CUT_SHORT
+from fedmq_shared.data.tables.formats.rows import NO_LINE_END, Unfinished
 from fedmq_shared.dataset import ArrayDataset, Unlabelled
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import Schema, category_of

@@ -8,7 +8,7 @@ import numpy as np
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.config.specs import Partition
 from fedmq_shared.data.records import Coded, Records
-from fedmq_shared.data.tables.stretches import ranks
+from fedmq_shared.data.tables.formats.cells import ranks
 from fedmq_shared.errors import InputError
 from fedmq_shared.schema import class_key
 from fedmq_shared.tensors.packing import Array

@@ -11,8 +11,8 @@ from fedmq_shared.config.specs import is_broker_url
 from fedmq_shared.data.arrays import read_arrays
 from fedmq_shared.data.images import image_files, read_images
 from fedmq_shared.data.records import Coded, Records
-from fedmq_shared.data.tables import rows
-from fedmq_shared.data.tables.series import read_tables
+from fedmq_shared.data.tables.examples.series import read_tables
+from fedmq_shared.data.tables.formats import rows
 from fedmq_shared.errors import InputError
 
 log = logging.getLogger("fedmq")

@@ -11,7 +11,7 @@ from fedmq_shared.cli.options import given, option_for
 from fedmq_shared.config.stored import FILE
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.data.notices import Notices, held
-from fedmq_shared.storage import check_output
+from fedmq_shared.storage.folders import check_output
 
 if TYPE_CHECKING:
     from fedmq_shared.prediction.predictor import Predictor

@@ -41,7 +41,7 @@ def _read_inputs(file: Path, schema: Schema, reading: Any) -> tuple[Records, str
         records = read_arrays(file, None, labelled=False)
         return records, "row", list(range(len(records)))
     if schema.kind == "table":
-        from fedmq_shared.data.tables.series import read_unlabelled
+        from fedmq_shared.data.tables.examples.series import read_unlabelled
 
         settings = reading_for(schema, resolve(reading))
         records, lines = read_unlabelled(file, settings, schema)

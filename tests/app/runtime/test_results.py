@@ -16,7 +16,7 @@ from fedmq.reporting.report import write_report
 from fedmq_aggregator.evaluation.federated import pooled
 from fedmq_client.own_model.learner import hold_out
 from fedmq_shared.protocol.messages import EvalResult
-from fedmq_shared.storage import read_tensors
+from fedmq_shared.storage.tensor_files import read_tensors
 from fedmq_shared.torch.datasets import read_batch
 
 

@@ -9,7 +9,7 @@ import pytest
 from fedmq_client.prediction import stream
 from fedmq_client.prediction.tail import BLOCK_BYTES, Tail
 from fedmq_shared.config.loading import resolve
-from fedmq_shared.data.tables.series import read_unlabelled
+from fedmq_shared.data.tables.examples.series import read_unlabelled
 from fedmq_shared.prediction.files import reading_for
 from fedmq_shared.schema import Schema
 

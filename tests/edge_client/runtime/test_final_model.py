@@ -24,7 +24,7 @@ from fedmq_shared.config.loading import resolve
 from fedmq_shared.config.toml_files import read_toml
 from fedmq_shared.model_files import load_schema
 from fedmq_shared.schema import Schema
-from fedmq_shared.storage import read_tensors
+from fedmq_shared.storage.tensor_files import read_tensors
 from fedmq_shared.tensors.layout import Layout, Slot, Weights
 
 LAYOUT = Layout([Slot(name, "float32", (1,), "trained") for name in ("body.w", "head.w")])

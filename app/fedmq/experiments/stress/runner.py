@@ -22,7 +22,7 @@ from fedmq_shared.config.fleet import members
 from fedmq_shared.config.loading import resolve, revised
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 
 log = logging.getLogger("fedmq")
 

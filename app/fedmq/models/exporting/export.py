@@ -19,7 +19,7 @@ from fedmq.models.exporting.standalone import standalone
 from fedmq.models.exporting.stored_graph import StoredGraph
 from fedmq_aggregator.graphs import ExportError
 from fedmq_shared.errors import InputError
-from fedmq_shared.storage import replacing
+from fedmq_shared.storage.durable import replacing
 from fedmq_shared.torch.state import storable
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fedmq_aggregator.interfaces import Score
 from fedmq_aggregator.storage.store import Store
 from fedmq_shared.model_files import save_model
-from fedmq_shared.storage import read_tensors
+from fedmq_shared.storage.tensor_files import read_tensors
 from fedmq_shared.tensors.layout import Layout, Weights
 
 BEST_FILE, LAST_FILE = "best.safetensors", "last.safetensors"
