@@ -23,6 +23,7 @@ from fedmq_aggregator.storage import database
 from fedmq_shared.config.checking import checked, shown
 from fedmq_shared.config.fleet import located
 from fedmq_shared.config.loading import resolve, revised
+from fedmq_shared.config.presets import HAND_TUNED
 from fedmq_shared.config.roles import AGGREGATOR, warn_of_unused
 from fedmq_shared.config.settings import Group, Settings, Watching
 from fedmq_shared.config.settings.fields import Fleet
@@ -274,7 +275,8 @@ def _check_same_settings(stamp: Path, settings: Settings) -> None:
     if "low_rank" not in written:  # format 1, which had other defaults
         settings = with_defaults_of(values, settings)
     if "optimizer" not in written and settings.optimizer == "auto":  # SGD was the only one
-        settings = revised(settings, optimizer="sgd")
+        schedule = HAND_TUNED if settings.final_rate is None else {}
+        settings = revised(settings, optimizer="sgd", **schedule)
     old, new = _fingerprint(stored), _fingerprint(settings)
     changed = [key for key in new if new[key] != old[key]]
     if changed == ["count_cap"] and stored.preset and not stored.is_given("aggregate"):

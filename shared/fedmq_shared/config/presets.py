@@ -48,6 +48,9 @@ PRIVATE: dict[str, Any] = {
 IMPLY_SGD = {"learning_rate", "momentum"}
 """Whoever sets one of these, and names no optimizer, has tuned it for SGD."""
 
+HAND_TUNED: dict[str, Any] = {"final_rate": 0.3}
+"""The schedule that goes with a rate for SGD or Adam, whether a user's or a preset's."""
+
 ADAM: dict[str, Any] = {"learning_rate": 0.003, "momentum": 0.9}
 PRIVATE_MUON: dict[str, Any] = {"learning_rate": 0.03, "momentum": 0.9}
 FORECAST: dict[str, Any] = {"learning_rate": 0.01}  # squared error is steeper than cross-entropy
@@ -101,4 +104,5 @@ def implied_by(values: Mapping[str, Any]) -> dict[str, Any]:
         implied |= ADAM
     elif values.get("optimizer") == "muon" and values.get("epsilon") is not None:
         implied |= PRIVATE_MUON
-    return implied
+    is_hand_tuned = (implied | dict(values)).get("optimizer") in ("sgd", "adam")
+    return HAND_TUNED | implied if is_hand_tuned else implied

@@ -77,3 +77,21 @@ def test_a_revised_copy_is_checked_and_remembers_what_the_user_gave():
     assert settings.is_given("rounds") and not settings.is_given("policy")
     with pytest.raises(InputError, match="needs a budget"):
         revised(settings, hard_budget=True, budget="none")
+
+
+@pytest.mark.parametrize(
+    ("given", "first", "last"),
+    [
+        ({}, 0.03, 0.0015),
+        ({"optimizer": "muon"}, 0.03, 0.0015),
+        ({"rounds": "none"}, 0.03, 0.009),
+        ({"learning_rate": 0.1}, 0.1, 0.03),
+        ({"optimizer": "adam"}, 0.003, 0.0009),
+        ({"preset": "fedavg"}, 0.03, 0.009),
+        ({"preset": "paper"}, 0.01, 0.01),
+        ({"final_rate": 0}, 0.03, 0),
+    ],
+)
+def test_only_an_untuned_run_with_an_end_falls_to_a_twentieth_of_its_rate(given, first, last):
+    settings = resolve(given)
+    assert [settings.learning_rate_in(n) for n in (1, 30)] == pytest.approx([first, last])

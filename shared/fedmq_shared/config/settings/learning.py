@@ -25,6 +25,7 @@ from fedmq_shared.protocol.messages import (
 )
 
 DEFAULT_ROUNDS = 30
+FINAL_RATE, ENDLESS_RATE = 0.05, 0.3  # a run with no end must stay able to follow a drift
 
 
 class Rounds(Group):
@@ -128,8 +129,10 @@ class Training(Group):
     learning_rate: float = about(
         0.03, "The first round's learning rate; 0.003 for adam.", ge=1e-12, le=1e6
     )
-    final_rate: Share = about(
-        0.3, "The last round's learning rate, as a share of the first's. It falls by cosine decay."
+    final_rate: Share | None = about(
+        None,
+        "The last round's learning rate, as a share of the first's. It falls by cosine decay, by "
+        "default to 0.05; to 0.3 in a run with no end, or with a flag that means sgd or adam.",
     )
     momentum: Decay = about(0.9, "The optimizer's momentum, which is β₁ for adam.")
     weight_decay: Weight = about(0.0, "Weight decay, which is added to the gradient.")
