@@ -49,7 +49,7 @@ class Admission:
 
     def open_round(self, control: Control, clients: int, bytes_before: int) -> None:
         """Set the meter's ceiling for a round that began when it read `bytes_before`."""
-        self._meter.ceiling, self._meter.starved = math.inf, False
+        self._meter.ceiling, self._meter.stalled = math.inf, frozenset()
         if control.hard_budget and control.budget:
             budget = max(control.budget, least_hard_budget(clients))  # or nothing could move
             self._meter.ceiling = bytes_before + budget - (clients + 1) * RESERVE_BYTES

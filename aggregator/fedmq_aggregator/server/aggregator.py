@@ -320,8 +320,8 @@ class Aggregator:
             round_.deadline = now + settings.deadline  # no round is spent on nobody
         if now < round_.deadline and round_.all_decided(now):
             self.clients.admit(round_)
-            round_.limit_waiting(now)
-        if round_.should_close(now, budget_spent=self.meter.starved):
+            round_.limit_waiting(now, self.meter.stalled)
+        if round_.should_close(now, self.meter.stalled):
             self._close(round_, now)
         elif round_.all_decided(now) and round_.undecided and not round_.choices:
             round_.decide_by = now + settings.decision_window
@@ -334,7 +334,7 @@ class Aggregator:
         self._last_close = Traffic(now, meter.sent, meter.received)
         traffic = Traffic(now - since, meter.sent - sent, meter.received - received)
         offline = sorted(run.state.clients.keys() - self.sessions.online)
-        self._empty_rounds = 0 if round_.uploads or meter.starved else self._empty_rounds + 1
+        self._empty_rounds = 0 if round_.uploads or meter.stalled else self._empty_rounds + 1
         self._actions.append(Work(lambda: run.close(round_, traffic, offline), 0, Job.SETTLE))
 
     def _publish(self, now: float) -> None:

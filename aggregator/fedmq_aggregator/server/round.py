@@ -59,17 +59,15 @@ class OpenRound:
     def invites(self, client: str) -> bool:
         return self.invited is None or client in self.invited
 
-    def should_close(self, now: float, *, budget_spent: bool) -> bool:
+    def should_close(self, now: float, stalled: frozenset[str]) -> bool:
         """Whether the deadline has passed, or all have chosen and a quorum has reported."""
         if now >= min(self.deadline, self._patient_until):
             return True
         if not self.all_decided(now):
             return False
-        if budget_spent:
-            return True
         if not self._expected:
-            return bool(self.uploads) or (bool(self.choices) and now >= self.idle_until)
-        return self.reports >= (self.plan.quorum or 1) * self._expected - 1e-9
+            return bool(self.uploads or stalled) or (bool(self.choices) and now >= self.idle_until)
+        return self._done(stalled) >= (self.plan.quorum or 1) * self._expected - 1e-9
 
     def all_decided(self, now: float) -> bool:
         return not self.undecided or now >= self.decide_by
@@ -80,11 +78,11 @@ class OpenRound:
         times = (self.deadline, self._patient_until, self.idle_until, decide_by, self._first_missed)
         return min((time for time in times if time > now), default=math.inf)
 
-    def limit_waiting(self, now: float) -> None:
+    def limit_waiting(self, now: float, stalled: frozenset[str]) -> None:
         """Give up on clients that stayed offline, and once half have reported, on stragglers."""
         while self._first_missed <= now:
             self.stop_waiting_for(next(iter(self.missing)))
-        if self.plan.quorum == 1 or not 0 < self._expected <= 2 * self.reports:
+        if self.plan.quorum == 1 or not 0 < self._expected <= 2 * self._done(stalled):
             return
         if self._patient_until == math.inf:
             halfway = max(now - self.opened_at, MIN_TIME_LIMIT)
@@ -133,6 +131,10 @@ class OpenRound:
         """Wait a while to hear from these clients, and for no report until its sender is heard."""
         self.undecided, self.decide_by = set(clients), until
         self.awaited.clear()
+
+    def _done(self, stalled: frozenset[str]) -> int:
+        """The clients that have reported, or whose transfers a hard budget holds up till later."""
+        return self.reports + len(self.awaited & stalled)
 
     @property
     def _expected(self) -> int:

@@ -217,14 +217,14 @@ class Node:
         return self._keys.sign(message) if isinstance(self._keys, Signer) else message
 
     def _resume_transfers(self, now: float) -> None:
-        """Let paused transfers go on, incoming ones first, and tell the role when none can."""
+        """Let paused transfers go on, incoming ones first, and tell the role which cannot."""
         if not self._events and not self.role.done:
             self._receiver.resume(now)
             self._sender.resume(now)
         meter = self.role.meter
-        starved = bool(self._sender.stalled or self._receiver.stalled) and not meter.promised
-        if not self._events and starved != meter.starved:
-            meter.starved = starved
+        stalled = frozenset(() if meter.promised else self._sender.stalled | self._receiver.stalled)
+        if not self._events and stalled != meter.stalled:
+            meter.stalled = stalled
             self._events.append(Tick())
 
     def _publish(self, peer: str, message: Message) -> None:

@@ -129,8 +129,8 @@ class Meter:
     """Transfers pause rather than take `total` past this."""
     promised: int = 0
     """Asked of peers and not yet here."""
-    starved: bool = False
-    """A transfer is waiting for the ceiling to rise."""
+    stalled: frozenset[str] = frozenset()
+    """The peers whose transfers wait for the ceiling to rise."""
 
     @property
     def total(self) -> int:

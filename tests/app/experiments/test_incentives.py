@@ -73,6 +73,13 @@ def test_a_hard_budget_holds_is_used_and_is_shared(codec, budget):
     assert len(turns) == 8 and min(turns.values()) >= max(turns.values()) / 2
 
 
+def test_a_slow_device_gets_as_many_turns_under_a_hard_budget():
+    settings = {"budget": 8000, "hard_budget": True, "policy": "always", "slow": "1:3"}
+    rounds = digits(clients=8, rounds=50, **settings).simulate().summary["rounds"]
+    turns = Counter(name for row in rounds for name in row["uploads"])
+    assert len(turns) == 8 and max(turns.values()) - min(turns.values()) <= 1
+
+
 def test_the_least_hard_budget_holds_while_all_say_hello():
     budget = 24 * CONTROL_BYTES + 1000
     rounds = tiny(24, budget=budget, hard_budget=True, rounds=2).simulate().summary["rounds"]
