@@ -19,6 +19,7 @@ MIN_ENTRIES = 1600  # of a step; control messages would outweigh fewer
 GAIN = 2.0  # of the logarithm of the density, for each unit of energy that is missing
 FLEET_UPLOAD, LEAST_UPLOAD = 5, 0.5  # of all clients and of one, over the size of a step
 TOP_K_DENSITY = 0.02
+MUON_DENSITY = 2.5  # times the usual, since its steps give weak components as much as strong ones
 PRIVATE_DENSITY = 0.5  # noise hides which entries matter, so many are sent coarsely
 MAX_THINNING = 4.0  # how many times fewer entries are sent while the load is over the budget
 
@@ -53,6 +54,8 @@ class DensityController:
         else:
             down = TOP_K_DENSITY
         down = max(down, MIN_ENTRIES / layout.size)
+        if settings.optimizer == "muon" and not settings.epsilon:
+            down *= MUON_DENSITY
         up, down = min(1.0, share * down), min(1.0, down)
         thinning = min(math.exp(2 * congestion), MAX_THINNING)
         up = (settings.density_up or up) / thinning

@@ -181,3 +181,11 @@ def test_a_resumed_run_keeps_the_rules_that_it_began_with(tmp_path):
     tiny(out=tmp_path, preset="frugal", rounds=2).simulate()
     settings = resolve({"out": tmp_path, "quorum": 0.5}, role=SIMULATION)
     assert (settings.quorum, settings.participation, settings.low_rank) == (0.5, 0.42, False)
+
+
+@pytest.mark.parametrize(("size", "density"), [(10**6, 0.05), (10_000, 0.4), (2000, 1.0)])
+def test_muon_gets_two_and_a_half_times_the_density(size, density):
+    layout = Layout([Slot("w", "float32", (size,), "trained")])
+    settings = resolve({"optimizer": "muon"})
+    chosen = DensityController().choose(settings, layout, 0, 5, takes_mean=True)
+    assert chosen == pytest.approx((density, density))
