@@ -5,13 +5,14 @@ from typing import Any
 
 from fedmq_shared.config import stored
 from fedmq_shared.config.loading import revised
-from fedmq_shared.config.presets import FRUGAL
+from fedmq_shared.config.presets import FRUGAL, HAND_TUNED
 from fedmq_shared.config.settings import Settings
 
 
 def with_defaults_of(begun: Mapping[str, Any], run: Settings) -> Settings:
     """`run`, with the values of `begun` for the defaults that have changed since format 1."""
-    return revised(run, **{k: begun[k] for k in FRUGAL if k in begun and not run.is_given(k)})
+    keys = (FRUGAL | HAND_TUNED).keys() & begun.keys()
+    return revised(run, **{key: begun[key] for key in keys if not run.is_given(key)})
 
 
 def with_stored_defaults(run: Settings) -> Settings:

@@ -6,6 +6,7 @@ import os
 import shutil
 import statistics
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from fedmq.experiments.compare import (
     run_comparison,
     summary_of,
 )
+from fedmq.experiments.old_defaults import with_stored_defaults
 from fedmq.experiments.stress.runner import run_scenario
 from fedmq.experiments.stress.scenario import load_scenario
 from fedmq.experiments.study import run_study
@@ -100,6 +102,26 @@ def test_a_finished_run_is_reused_only_under_the_same_settings(tmp_path, caplog)
     stamp.write_text("{")
     with pytest.raises(InputError, match="is damaged"):
         summary_of(resolve(given))
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_finished_run_of_an_earlier_release_is_reused(tmp_path, version):
+    folder = shutil.copytree(RELEASED.with_name(version) / "finished", tmp_path / "run")
+    released = tomllib.loads((folder / "settings.toml").read_text())
+    (folder / "finished.json").write_text(json.dumps(released | {"dataset": "digits"}))
+    named = {"label", "group", "partition", "model", "clients", "rounds"}
+    named |= {"holdout", "bad", "server_momentum"} if version == "v1" else set()
+    given = {key: released[key] for key in released.keys() & named} | {"out": folder}
+    assert len(summary_of(resolve(given))["rounds"]) == released["rounds"]
+    with pytest.raises(InputError, match=r"final_rate was 0\.3, and is now 0\.05"):
+        summary_of(resolve(given | {"final_rate": 0.05}))
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_begun_run_of_an_earlier_release_keeps_its_schedule(tmp_path, version):
+    folder = shutil.copytree(RELEASED.with_name(version) / "finished", tmp_path / "run")
+    settings = with_stored_defaults(resolve({"out": folder}))
+    assert settings.learning_rate_in(settings.rounds) == pytest.approx(0.3 * 0.03)
 
 
 @pytest.fixture
