@@ -53,6 +53,7 @@ class Admission:
         if control.hard_budget and control.budget:
             budget = max(control.budget, least_hard_budget(clients))  # or nothing could move
             self._meter.ceiling = bytes_before + budget - (clients + 1) * RESERVE_BYTES
+            self._meter.reserve = clients * RESERVE_BYTES  # the exchange that passes it still fits
 
     def admit(self, costs: Mapping[str, int], most_owed: int) -> set[str]:
         """Give places in the order of `costs`, until the room is taken.

@@ -321,7 +321,8 @@ class Aggregator:
         if now < round_.deadline and round_.all_decided(now):
             self.clients.admit(round_)
             round_.limit_waiting(now, self.meter.stalled)
-        if round_.should_close(now, self.meter.stalled):
+        is_spent = self.meter.is_exhausted and round_.all_decided(now)
+        if is_spent or round_.should_close(now, self.meter.stalled):
             self._close(round_, now)
         elif round_.all_decided(now) and round_.undecided and not round_.choices:
             round_.decide_by = now + settings.decision_window

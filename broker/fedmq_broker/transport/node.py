@@ -112,7 +112,7 @@ class Node:
             self._sender.on_reconnect()
         self._sender.tick(now)
         self._receiver.tick(now)
-        if not self._events and self.role.wake_at <= now:
+        if not self._events and (self.role.wake_at <= now or self.role.meter.is_exhausted):
             self._events.append(Tick())
         self._resume_transfers(now)
         while self._events:

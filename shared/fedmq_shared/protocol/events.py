@@ -127,6 +127,8 @@ class Meter:
     """The part of both that was the content of large messages."""
     ceiling: float = math.inf
     """Transfers pause rather than take `total` past this."""
+    reserve: int = 0
+    """How far past the ceiling other messages may take `total`, while transfers are paused."""
     promised: int = 0
     """Asked of peers and not yet here."""
     stalled: frozenset[str] = frozenset()
@@ -139,6 +141,11 @@ class Meter:
     @property
     def room(self) -> float:
         return self.ceiling - self.total - self.promised
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the peers of paused transfers, which keep asking, have used up the reserve."""
+        return bool(self.stalled) and self.room + self.reserve < 0
 
 
 class StateMachine(Protocol):

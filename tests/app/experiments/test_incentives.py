@@ -13,6 +13,7 @@ from fedmq.experiments.stress.runner import run_scenario
 from fedmq.experiments.stress.scenario import Expectation, load_scenario
 from fedmq.reporting import audit
 from fedmq.runtime import tuning
+from fedmq_aggregator.server.admission import RESERVE_BYTES
 from fedmq_shared.protocol.messages import CONTROL_BYTES
 
 SCENARIOS = sorted((ROOT / "scripts/stress").glob("*.toml"))
@@ -78,6 +79,14 @@ def test_a_slow_device_gets_as_many_turns_under_a_hard_budget():
     rounds = digits(clients=8, rounds=50, **settings).simulate().summary["rounds"]
     turns = Counter(name for row in rounds for name in row["uploads"])
     assert len(turns) == 8 and max(turns.values()) - min(turns.values()) <= 1
+
+
+@pytest.mark.parametrize(("budget", "deadline"), [(6000, 600), (12_000, 3000)])
+def test_a_hard_budget_holds_while_paused_devices_ask_again(budget, deadline):
+    settings = {"budget": budget, "hard_budget": True, "policy": "always", "deadline": deadline}
+    run = digits(clients=3, rounds=10, slow="1:600", mode="sync", **settings)
+    rounds = run.simulate().summary["rounds"]
+    assert budget - 2 * RESERVE_BYTES < max(row["bytes"] for row in rounds) <= budget
 
 
 def test_the_least_hard_budget_holds_while_all_say_hello():
