@@ -100,7 +100,7 @@ class Rounds(Group):
     density_up: Density | None = about(
         None,
         "The size of an update under --codec auto, as the share of its entries that top-k would "
-        "send in the same bytes. By default from 0.75% to 12%, or more for a small model.",
+        "send in the same bytes. By default 0.75% to 12%; more for a small model, or muon.",
     )
     density_down: Density | None = about(
         None, "Like --density-up, for the changes to the global model that clients download."
