@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fedmq.models.registry import named_task
 from fedmq_aggregator.site.accounts import Accounts
 from fedmq_shared.config.loading import revised
+from fedmq_shared.config.presets import HAND_TUNED
 from fedmq_shared.config.recipe import Recipe
 from fedmq_shared.config.settings import Settings
 from fedmq_shared.data.records import made_up_examples
@@ -52,6 +53,8 @@ class ServerSpec:
         is_tuned = settings.optimizer in ("sgd", "adam") or self.task.has_own_training
         if is_tuned or settings.local_steps:
             settings = revised(settings, local_epochs=settings.local_epochs)  # which fixes them
+        if self.task.has_own_training and settings.final_rate is None:
+            settings = revised(settings, **HAND_TUNED)
         # A task with only a step may have no loss to score held-out data by.
         is_scored = self.task.loss or not self.task.step or settings.holdout is not None
         return settings if is_scored else revised(settings, holdout=0.0)

@@ -10,6 +10,8 @@ from torch.utils.data import TensorDataset
 import fedmq
 from fedmq.experiments.compare import Comparison, run_comparison, total_bytes
 from fedmq.experiments.study import run_study
+from fedmq.runtime.server_spec import ServerSpec
+from fedmq_shared.config.loading import resolve
 from fedmq_shared.torch.datasets import read_batch
 
 
@@ -202,3 +204,8 @@ def test_a_comparison_is_not_run_twice(tmp_path):
     table = run_study(comparison, tmp_path)
     assert table.splitlines()[3].startswith("| b | ") and "±" in table
     assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_task_with_its_own_optimizer_keeps_the_schedule_of_a_tuned_rate():
+    task = fedmq.Task(model=lambda: nn.Linear(2, 2), optimizer=torch.optim.Adam)
+    assert ServerSpec(task, None, None).suited(resolve({})).learning_rate_in(30) == 0.03 * 0.3
