@@ -136,11 +136,18 @@ def _unit_rows(rows: _Head) -> int:
     count = has_number.index(True) if any(has_number) else 0
     if has_number[count : count + 2] != [True, True] or _COMMENT.match(rows[0][0]):
         return 0
-    for cells in rows[:count] if count > 1 else ():  # or they are data with no readings yet
-        pairs = zip(cells, _are_numbers(rows[count]), strict=False)
-        if all(re.match(NO_READING, cell) for cell, is_over_number in pairs if is_over_number):
-            return 0
-    return count
+    return 0 if any(_awaits_readings(cells, rows[count:]) for cells in rows[:count]) else count
+
+
+def _awaits_readings(cells: Sequence[str], data: _Head) -> bool:
+    """Whether a row has no unit above any number, and has a time or a word of the data below."""
+    words = {place: cell for place, cell in enumerate(cells) if not re.match(NO_READING, cell)}
+    if any(is_number and place in words for place, is_number in enumerate(_are_numbers(data[0]))):
+        return False
+    return any(
+        re.search(r"\d", word) or any(row[place : place + 1] == [word] for row in data)
+        for place, word in words.items()
+    )
 
 
 def _data_rows(path: Path, rows: Rows, header: list[str]) -> Rows:
