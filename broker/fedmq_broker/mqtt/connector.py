@@ -11,6 +11,7 @@ from fedmq_shared.errors import InputError
 from fedmq_shared.protocol.topics import AGGREGATOR, Address
 
 FIRST_TIMEOUT = 2.0  # for a CONNACK; amqtt meets MQTT 5 with silence
+FIRST_DELAY, MAX_DELAY = 0.25, 8.0  # between attempts to connect
 _LOGIN_REFUSALS = ("Not authorized", "Bad user name or password", "Banned")
 
 

@@ -18,7 +18,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from fedmq_broker.mqtt.connector import Connector, LoginError, certificate_error, client_ids
+from fedmq_broker.mqtt.connector import (
+    FIRST_DELAY,
+    MAX_DELAY,
+    Connector,
+    LoginError,
+    certificate_error,
+    client_ids,
+)
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.incumbent import LISTEN_SECONDS, IncumbentCheck
 from fedmq_broker.mqtt.session import TAKEN_OVER, BrokerLimits, Session
@@ -29,7 +36,6 @@ from fedmq_shared.protocol.topics import AGGREGATOR, Address
 
 log = logging.getLogger("fedmq")
 
-FIRST_DELAY, MAX_DELAY = 0.25, 8.0  # between attempts to connect
 NO_RETAIN = (
     "The broker keeps no retained messages, so a device that is away when its run ends will "
     "wait for the next run. Set retain_available true in the broker's config."

@@ -1,23 +1,16 @@
 """Listens to a topic filter on any broker, reconnects whenever it must, and publishes nothing."""
 
-import logging
-import secrets
-import ssl
 import threading
 from collections.abc import Callable
 from contextlib import closing
 from typing import Self
 
-from fedmq_broker.mqtt.connector import Connector, LoginError, portable_id
+from fedmq_broker.mqtt.connector import FIRST_DELAY, MAX_DELAY
 from fedmq_broker.mqtt.endpoint import Endpoint
 from fedmq_broker.mqtt.session import Session
+from fedmq_broker.mqtt.user_broker import KEEPALIVE, UserBroker
 from fedmq_broker.transport.node import Packet
 from fedmq_shared.errors import InputError
-
-log = logging.getLogger("fedmq")
-
-FIRST_DELAY, MAX_DELAY = 0.25, 8.0  # between attempts to connect
-_KEEPALIVE = 30.0
 
 
 class Subscriber:
@@ -27,12 +20,9 @@ class Subscriber:
     """
 
     def __init__(self, endpoint: Endpoint, topic: str, on_packet: Callable[[Packet], None]) -> None:
-        self._endpoint = endpoint
+        self._broker = UserBroker(endpoint, "readings", "--dataset")
         self._topic = topic
         self._on_packet = on_packet
-        self._connector = Connector(endpoint, _KEEPALIVE)
-        self._client_id = portable_id(secrets.token_hex())
-        self._last_warning = ""
         self._closing = threading.Event()
         self._thread: threading.Thread
 
@@ -61,35 +51,18 @@ class Subscriber:
             try:
                 session = self._connect()
             except InputError as error:
-                self._warn(str(error))
+                self._broker.warn_once(str(error))
 
     def _connect(self) -> Session | None:
         """A subscribed session, or None if the broker is away."""
-        where = f"The broker of the readings, {self._endpoint},"
-        try:
-            session = self._connector.connect([self._client_id])
-        except LoginError:
-            fix = "Write a valid one into --dataset, as USER:PASSWORD@HOST."
-            raise InputError(f"{where} refused the login. {fix}") from None
-        except ssl.SSLCertVerificationError as error:
-            raise InputError(
-                f"{where} has a certificate that does not verify: {error.verify_message}. "
-                "Name the file of its authority in the variable SSL_CERT_FILE."
-            ) from None
-        except OSError as error:
-            self._warn(f"{where} is not reached: {error}. Trying again.")
+        if not (session := self._broker.connect()):
             return None
         session.on_packet, session.marks_retained = self._on_packet, True
-        refused = session.subscribe([self._topic], _KEEPALIVE)
+        refused = session.subscribe([self._topic], KEEPALIVE)
         if refused == []:
-            self._last_warning = ""
+            self._broker.forget_warning()
             return session
         session.close()
         if refused:
-            raise InputError(f"{where} forbids reading {self._topic}. Allow it in its ACL.")
+            raise InputError(self._broker.forbids(f"reading {self._topic}"))
         return None
-
-    def _warn(self, message: str) -> None:
-        if message != self._last_warning:
-            log.warning("%s", message)
-        self._last_warning = message
