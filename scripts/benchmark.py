@@ -23,6 +23,7 @@ from fedmq_shared.machine import keep_freed_memory
 PARTS: dict[str, Callable[[Context], str]] = {
     "suite": suite.suite,
     "best-rates": suite.best_rates,
+    "central": suite.central,
     "bytes": savings.bytes_to_accuracy,
     "measures": savings.measures,
     "stragglers": savings.stragglers,

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from benchmarks.context import NO_DATA, Context, megabytes_until_near
 from benchmarks.learning.central import central_summary
@@ -16,6 +16,7 @@ OTHER_RATES = 1 / 3, 10 / 3  # of FedAvg, as multiples of its usual one
 CENTRAL_RATES = 0.001, 0.003, 0.01
 
 Runs = list[Summary]
+RunsByRate = Callable[[Context, str, SuiteJob], dict[float, Runs]]
 
 
 def suite(context: Context) -> str:
@@ -38,16 +39,27 @@ def suite(context: Context) -> str:
 
 
 def best_rates(context: Context) -> str:
-    """The same jobs, against FedAvg and central training at their best of three rates."""
+    """The same jobs, against FedAvg at its best of three rates."""
+    return _against_best_rate(context, "FedAvg", _fedavg_by_rate)
+
+
+def central(context: Context) -> str:
+    """The same jobs, against central training at its best of three rates."""
+    return _against_best_rate(context, "central", _central_by_rate)
+
+
+def _against_best_rate(context: Context, baseline: str, by_rate: RunsByRate) -> str:
     rows = []
     for name, job in _chosen(context).items():
         ours = context.runs(f"suite/{name}/defaults", SEEDS, job.settings, job.build)
+        theirs = by_rate(context, name, job)
+        rate = _best_rate(theirs)
         rows.append(
             {
                 "job": name,
-                "central": _at_best_rate(job, _central_by_rate(context, name, job)),
-                "FedAvg": _at_best_rate(job, _fedavg_by_rate(context, name, job)),
+                baseline: f"{_score(job, theirs[rate])} at {rate}",
                 "defaults": _score(job, ours),
+                "lead ± standard error": _lead(job, ours, theirs[rate]),
             }
         )
     return markdown(rows) if rows else NO_DATA
@@ -87,11 +99,6 @@ def _best_rate(runs: Mapping[float, Runs]) -> float:
         return sum(-math.inf if score is None or math.isnan(score) else score for score in last)
 
     return max(runs, key=validated)
-
-
-def _at_best_rate(job: SuiteJob, runs: Mapping[float, Runs]) -> str:
-    rate = _best_rate(runs)
-    return f"{_score(job, runs[rate])} at {rate}"
 
 
 def _score(job: SuiteJob, runs: Runs) -> str:
