@@ -1,7 +1,5 @@
 """What is paid, in which units, and out of which purse."""
 
-from itertools import pairwise
-
 import pytest
 from support import digits, entries, tiny
 
@@ -11,7 +9,6 @@ from fedmq_shared import payoff
 from fedmq_shared.protocol.messages import RewardTerms
 
 FLEET = {"clients": 8, "rounds": 20}
-STILL_GAINING = {"final_rate": 0.3}  # at the default rate, the digits' last rounds gain nothing
 
 
 def paid(result):
@@ -44,17 +41,11 @@ def test_with_no_price_hardly_anyone_works():
 @pytest.mark.parametrize("clients", [1, 2])
 def test_a_tiny_fleet_trains_in_nearly_every_round_unless_it_is_unpaid(clients):
     def rounds_with_work(**settings):
-        fleet = digits(clients=clients, rounds=30, local_epochs=1, **STILL_GAINING, **settings)
+        fleet = digits(clients=clients, rounds=30, local_epochs=1, **settings)
         return sum(bool(row["joined"]) for row in fleet.simulate().summary["rounds"])
 
     assert rounds_with_work() >= 29 and rounds_with_work(mode="sync") >= 27
     assert rounds_with_work(alpha=0, alpha_step=0) <= 6
-
-
-def test_a_lone_device_with_nothing_left_to_gain_is_paid_back_in_after_each_skip():
-    rounds = digits(clients=1, rounds=30, local_epochs=1).simulate().summary["rounds"]
-    has_work = [bool(row["joined"]) for row in rounds]
-    assert all(has_work[:15]) and all(map(any, pairwise(has_work)))
 
 
 def test_a_tight_budget_is_held_with_no_debt(tmp_path):
@@ -65,8 +56,8 @@ def test_a_tight_budget_is_held_with_no_debt(tmp_path):
 
 
 def test_a_purse_is_paced_and_never_passed(tmp_path):
-    purse = 0.3 * paid(digits(**FLEET, **STILL_GAINING).simulate())
-    result = digits(**FLEET, **STILL_GAINING, purse=purse, out=tmp_path).simulate()
+    purse = 0.3 * paid(digits(**FLEET).simulate())
+    result = digits(**FLEET, purse=purse, out=tmp_path).simulate()
     assert 0.7 * purse < paid(result) <= purse
     ledger = entries(tmp_path)
     assert sum(entry.pay for entry in ledger if entry.round > 10) > 0.1 * purse

@@ -120,7 +120,7 @@ def test_a_finished_run_of_an_earlier_release_is_reused(tmp_path, version):
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_begun_run_of_an_earlier_release_keeps_its_schedule(tmp_path, version):
     folder = shutil.copytree(RELEASED.with_name(version) / "finished", tmp_path / "run")
-    settings = with_stored_defaults(resolve({"out": folder}))
+    settings = with_stored_defaults(resolve({"out": folder, "rounds": 100}))
     assert settings.learning_rate_in(settings.rounds) == pytest.approx(0.3 * 0.03)
 
 

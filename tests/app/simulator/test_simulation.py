@@ -208,4 +208,5 @@ def test_a_comparison_is_not_run_twice(tmp_path):
 
 def test_a_task_with_its_own_optimizer_keeps_the_schedule_of_a_tuned_rate():
     task = fedmq.Task(model=lambda: nn.Linear(2, 2), optimizer=torch.optim.Adam)
-    assert ServerSpec(task, None, None).suited(resolve({})).learning_rate_in(30) == 0.03 * 0.3
+    settings = ServerSpec(task, None, None).suited(resolve({"rounds": 100}))
+    assert settings.learning_rate_in(100) == 0.03 * 0.3

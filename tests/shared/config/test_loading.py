@@ -84,6 +84,10 @@ def test_a_revised_copy_is_checked_and_remembers_what_the_user_gave():
     [
         ({}, 0.03, 0.0015),
         ({"optimizer": "muon"}, 0.03, 0.0015),
+        ({"rounds": 400}, 0.03, 0.0015),
+        ({"rounds": 65}, 0.03, 0.00525),
+        ({"rounds": 30}, 0.03, 0.009),
+        ({"rounds": 5}, 0.03, 0.009),
         ({"rounds": "none"}, 0.03, 0.009),
         ({"learning_rate": 0.1}, 0.1, 0.03),
         ({"optimizer": "adam"}, 0.003, 0.0009),
@@ -92,6 +96,6 @@ def test_a_revised_copy_is_checked_and_remembers_what_the_user_gave():
         ({"final_rate": 0}, 0.03, 0),
     ],
 )
-def test_only_an_untuned_run_with_an_end_falls_to_a_twentieth_of_its_rate(given, first, last):
-    settings = resolve(given)
-    assert [settings.learning_rate_in(n) for n in (1, 30)] == pytest.approx([first, last])
+def test_only_a_long_untuned_run_falls_to_a_twentieth_of_its_rate(given, first, last):
+    settings = resolve({"rounds": 100} | given)
+    assert [settings.learning_rate_in(n) for n in (1, 400)] == pytest.approx([first, last])

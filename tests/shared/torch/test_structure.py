@@ -110,9 +110,9 @@ def test_the_presets_keep_sgd():
     ("task", "chosen", "other"), [(LINEAR, "sgd", "muon"), (Task(normed), "muon", "sgd")]
 )
 def test_clients_train_with_what_auto_chose(task, chosen, other):
-    same_work = {"rounds": 2, "policy": "always", "local_epochs": 1, "final_rate": 0.3}
     results = [
-        tiny(2, task, optimizer=name, **same_work).simulate() for name in ("auto", chosen, other)
+        tiny(2, task, rounds=2, policy="always", optimizer=name, local_epochs=1).simulate()
+        for name in ("auto", chosen, other)
     ]
     assert [each.summary["optimizer"] for each in results] == [chosen, chosen, other]
     auto, same, different = (

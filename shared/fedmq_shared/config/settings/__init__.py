@@ -14,11 +14,10 @@ from fedmq_shared.config.settings.fields import Group
 from fedmq_shared.config.settings.incentives import DEFAULT_HOLDOUT, Behaviour, Control, Incentives
 from fedmq_shared.config.settings.learning import (
     DEFAULT_ROUNDS,
-    ENDLESS_RATE,
-    FINAL_RATE,
     Privacy,
     Rounds,
     Training,
+    usual_final_rate,
 )
 from fedmq_shared.config.settings.process import (
     Conditions,
@@ -86,9 +85,7 @@ class ServerSettings(Behaviour, Control, Incentives, Privacy, Training, Rounds, 
         """The learning rate of a round, counted from 1, under cosine decay to a fixed level."""
         rounds = self.rounds or DEFAULT_ROUNDS
         cosine = (1 + math.cos(math.pi * (min(round_, rounds) - 1) / max(1, rounds - 1))) / 2
-        final = self.final_rate
-        if final is None:
-            final = FINAL_RATE if self.rounds else ENDLESS_RATE
+        final = usual_final_rate(rounds) if self.final_rate is None else self.final_rate
         return self.learning_rate * (final + (1 - final) * cosine)
 
     def holdout_share(self, *, has_validation: bool) -> float:

@@ -25,7 +25,14 @@ from fedmq_shared.protocol.messages import (
 )
 
 DEFAULT_ROUNDS = 30
-FINAL_RATE, ENDLESS_RATE = 0.05, 0.3  # a run with no end must stay able to follow a drift
+LONG_ROUNDS = 100
+SHORT_FINAL_RATE, LONG_FINAL_RATE = 0.3, 0.05
+
+
+def usual_final_rate(rounds: int) -> float:
+    """A short run still needs its last steps, while a long one gains more by taking out noise."""
+    length = min(max((rounds - DEFAULT_ROUNDS) / (LONG_ROUNDS - DEFAULT_ROUNDS), 0.0), 1.0)
+    return (1 - length) * SHORT_FINAL_RATE + length * LONG_FINAL_RATE
 
 
 class Rounds(Group):
@@ -132,7 +139,7 @@ class Training(Group):
     final_rate: Share | None = about(
         None,
         "The last round's learning rate, as a share of the first's. It falls by cosine decay, by "
-        "default to 0.05; to 0.3 in a run with no end, or with a flag that means sgd or adam.",
+        "default to 0.3; under auto or muon, to less in runs of over 30 rounds, and 0.05 at 100.",
     )
     momentum: Decay = about(0.9, "The optimizer's momentum, which is β₁ for adam.")
     weight_decay: Weight = about(0.0, "Weight decay, which is added to the gradient.")
