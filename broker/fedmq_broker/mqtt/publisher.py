@@ -38,7 +38,7 @@ class Publisher:
         if are_allowed:
             self._broker.forget_warning()
         else:
-            self._broker.warn_once(self._broker.forbids(f"publishing on {self._topic}"))
+            self._broker.warn_once(self._broker.acl_message(f"publishing on {self._topic}"))
         return True
 
     def close(self) -> None:

@@ -64,5 +64,5 @@ class Subscriber:
             return session
         session.close()
         if refused:
-            raise InputError(self._broker.forbids(f"reading {self._topic}"))
+            raise InputError(self._broker.acl_message(f"reading {self._topic}"))
         return None

@@ -15,10 +15,10 @@ KEEPALIVE = 30.0
 
 
 class UserBroker:
-    """The broker of a device's readings or predictions, which need not be the federation's."""
+    """Reaches the broker of a device's readings or predictions, which may be any broker."""
 
-    def __init__(self, endpoint: Endpoint, carries: str, flag: str) -> None:
-        self._name = f"The broker of the {carries}, {endpoint},"
+    def __init__(self, endpoint: Endpoint, traffic: str, flag: str) -> None:
+        self._name = f"The broker of the {traffic}, {endpoint},"
         self._flag = flag
         self._connector = Connector(endpoint, KEEPALIVE)
         self._client_id = portable_id(secrets.token_hex())
@@ -40,7 +40,7 @@ class UserBroker:
             self.warn_once(f"{self._name} is not reached: {error}. Trying again.")
             return None
 
-    def forbids(self, action: str) -> str:
+    def acl_message(self, action: str) -> str:
         return f"{self._name} forbids {action}. Allow it in its ACL."
 
     def warn_once(self, message: str) -> None:

@@ -17,7 +17,7 @@ from fedmq_shared.config.settings.learning import (
     Privacy,
     Rounds,
     Training,
-    usual_final_rate,
+    default_final_rate,
 )
 from fedmq_shared.config.settings.process import (
     Conditions,
@@ -83,9 +83,9 @@ class ServerSettings(Behaviour, Control, Incentives, Privacy, Training, Rounds, 
 
     def learning_rate_in(self, round_: int) -> float:
         """The learning rate of a round, counted from 1, under cosine decay to a fixed level."""
-        rounds = self.rounds or DEFAULT_ROUNDS
+        rounds = self.rounds or DEFAULT_ROUNDS  # with no end, it must stay able to follow a drift
         cosine = (1 + math.cos(math.pi * (min(round_, rounds) - 1) / max(1, rounds - 1))) / 2
-        final = usual_final_rate(rounds) if self.final_rate is None else self.final_rate
+        final = default_final_rate(rounds) if self.final_rate is None else self.final_rate
         return self.learning_rate * (final + (1 - final) * cosine)
 
     def holdout_share(self, *, has_validation: bool) -> float:

@@ -29,10 +29,13 @@ LONG_ROUNDS = 100
 SHORT_FINAL_RATE, LONG_FINAL_RATE = 0.3, 0.05
 
 
-def usual_final_rate(rounds: int) -> float:
-    """A short run still needs its last steps, while a long one gains more by taking out noise."""
-    length = min(max((rounds - DEFAULT_ROUNDS) / (LONG_ROUNDS - DEFAULT_ROUNDS), 0.0), 1.0)
-    return (1 - length) * SHORT_FINAL_RATE + length * LONG_FINAL_RATE
+def default_final_rate(rounds: int) -> float:
+    """The last learning rate over the first, which is lower for a longer run.
+
+    A short run still needs its last steps, while a long one gains more by taking out noise.
+    """
+    share = min(max((rounds - DEFAULT_ROUNDS) / (LONG_ROUNDS - DEFAULT_ROUNDS), 0.0), 1.0)
+    return (1 - share) * SHORT_FINAL_RATE + share * LONG_FINAL_RATE
 
 
 class Rounds(Group):
@@ -139,7 +142,7 @@ class Training(Group):
     final_rate: Share | None = about(
         None,
         "The last round's learning rate, as a share of the first's. It falls by cosine decay, by "
-        "default to 0.3; under auto or muon, to less in runs of over 30 rounds, and 0.05 at 100.",
+        "default to 0.3. Under auto or muon, runs of over 30 rounds end lower, down to 0.05.",
     )
     momentum: Decay = about(0.9, "The optimizer's momentum, which is β₁ for adam.")
     weight_decay: Weight = about(0.0, "Weight decay, which is added to the gradient.")

@@ -136,18 +136,26 @@ def _unit_rows(rows: _Head) -> int:
     count = has_number.index(True) if any(has_number) else 0
     if has_number[count : count + 2] != [True, True] or _COMMENT.match(rows[0][0]):
         return 0
-    return 0 if any(_awaits_readings(cells, rows[count:]) for cells in rows[:count]) else count
+    # They may be data from before the first readings, which has no word above a number.
+    data = rows[count:]
+    numeric = {place for cells in data for place, is_so in enumerate(_are_numbers(cells)) if is_so}
+    has_unit = [bool(numeric & _words(cells).keys()) for cells in rows[:count]]
+    if count > 1 and not any(has_unit):
+        return 0
+    are_data = (at for at in range(count) if not has_unit[at] and _begins_like(rows[at], data))
+    return next(are_data, count)
 
 
-def _awaits_readings(cells: Sequence[str], data: _Head) -> bool:
-    """Whether a row has no unit above any number, and has a time or a word of the data below."""
-    words = {place: cell for place, cell in enumerate(cells) if not re.match(NO_READING, cell)}
-    if any(is_number and place in words for place, is_number in enumerate(_are_numbers(data[0]))):
-        return False
-    return any(
-        re.search(r"\d", word) or any(row[place : place + 1] == [word] for row in data)
-        for place, word in words.items()
-    )
+def _words(cells: Sequence[str]) -> dict[int, str]:
+    """The cells that say something, by place, with each number in them as a 0."""
+    filled = (each for each in enumerate(cells) if not re.match(NO_READING, each[1]))
+    return {place: re.sub(r"\d+", "0", cell) for place, cell in filled}
+
+
+def _begins_like(cells: Sequence[str], data: _Head) -> bool:
+    """Whether a row's first word, such as a time or a class, has its like in the data below."""
+    first = next(iter(_words(cells).items()), None)
+    return any(first in _words(row).items() for row in data)
 
 
 def _data_rows(path: Path, rows: Rows, header: list[str]) -> Rows:

@@ -52,7 +52,7 @@ FORMS = {
     "rows of units": lines(
         "{t},{n},{x},{y}", "LOG,hall,7,v2,a,b,c", "time,record,x,y", "TS,RN,C,%", ",,Avg,Smp"
     ),
-    "a unit for the time alone": lines("{t},{x},{y}", "time,x,y", "UTC,-,-"),
+    "a unit for the time alone": lines("{t},{x},{y}", "time,x,y", "UTC+1,-,-"),
     "a semicolon ends each record": lines("{t},{x},{y};", "time,x,y"),
     "a comma ends each record": lines("{t}\t{x}\t{y},", "time\tx\ty"),
     "serial numbers": lines("{t},{x},{y}", 'time,"x (S/N: 41, ch 1)",y [serial 42]'),
@@ -120,6 +120,9 @@ def test_a_second_column_that_is_mostly_empty_is_no_line_end(read):
 
 def test_rows_with_no_reading_yet_are_not_units(read):
     assert len(read(["x,y", "NA,dry", "NA,wet", "1,dry", "3,wet"])) == 4
+    assert len(read(["x,y", ",boot", ",boot", "1,dry", "3,wet"])) == 4
+    assert len(read(["x,y", "m/s2,-", "Avg,Smp", "NAN,dry", "1,dry", "3,wet"])) == 3
+    assert len(read(["x,y", "-,0/1", "1,dry", "3,wet"])) == 2
     assert len(read(["x,y", ",wet", "1,dry", "3,wet"])) == 3
     assert len(read(["t,x,y", f"{TIMES[0]},,damp", f"{TIMES[1]},1,dry", f"{TIMES[2]},3,wet"])) == 3
 
