@@ -154,8 +154,8 @@ def _words(cells: Sequence[str]) -> dict[int, str]:
 
 def _begins_like(cells: Sequence[str], data: _Head) -> bool:
     """Whether a row's first word, such as a time or a class, has its like in the data below."""
-    first = next(iter(_words(cells).items()), None)
-    return any(first in _words(row).items() for row in data)
+    first = min(_words(cells).items(), default=None)
+    return first is not None and any(first in _words(row).items() for row in data)
 
 
 def _data_rows(path: Path, rows: Rows, header: list[str]) -> Rows:
