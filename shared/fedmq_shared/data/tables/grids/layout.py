@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -131,31 +131,28 @@ def _is_value(head: _Head, at: int, place: int) -> bool:
 
 
 def _unit_rows(rows: _Head) -> int:
-    """How many of the rows below the header hold units and the like."""
-    has_number = [any(_are_numbers(cells)) for cells in rows[: _MAX_UNIT_ROWS + 2]]
-    count = has_number.index(True) if any(has_number) else 0
+    """How many of the rows below the header hold units and the like.
+
+    Such a row has no number. Nor has data from before the first reading, but that shares a
+    word, such as a class or the form of a time, with a row below it.
+    """
+    has_number = [any(_are_numbers(cells)) for cells in rows]
+    count = has_number.index(True) if any(has_number[: _MAX_UNIT_ROWS + 1]) else 0
     if has_number[count : count + 2] != [True, True] or _COMMENT.match(rows[0][0]):
         return 0
-    # They may be data from before the first readings, which has no word above a number.
-    data = rows[count:]
+    data = list(compress(rows, has_number))
     numeric = {place for cells in data for place, is_so in enumerate(_are_numbers(cells)) if is_so}
-    has_unit = [bool(numeric & _words(cells).keys()) for cells in rows[:count]]
-    if count > 1 and not any(has_unit):
-        return 0
-    are_data = (at for at in range(count) if not has_unit[at] and _begins_like(rows[at], data))
-    return next(are_data, count)
+    words = [_words(cells, numeric) for cells in rows[:count] + data]
+    return next((at for at in range(count) if any(words[at] & w for w in words[at + 1 :])), count)
 
 
-def _words(cells: Sequence[str]) -> dict[int, str]:
-    """The cells that say something, by place, with each number in them as a 0."""
-    filled = (each for each in enumerate(cells) if not re.match(NO_READING, each[1]))
-    return {place: re.sub(r"\d+", "0", cell) for place, cell in filled}
-
-
-def _begins_like(cells: Sequence[str], data: _Head) -> bool:
-    """Whether a row's first word, such as a time or a class, has its like in the data below."""
-    first = min(_words(cells).items(), default=None)
-    return first is not None and any(first in _words(row).items() for row in data)
+def _words(cells: Sequence[str], but: Collection[int]) -> set[tuple[int, str]]:
+    """The cells that say something, with their places, and with each number in them as a 0."""
+    return {
+        (place, re.sub(r"\d+", "0", cell))
+        for place, cell in enumerate(cells)
+        if place not in but and not re.match(NO_READING, cell)
+    }
 
 
 def _data_rows(path: Path, rows: Rows, header: list[str]) -> Rows:

@@ -125,6 +125,16 @@ def test_rows_with_no_reading_yet_are_not_units(read):
     assert len(read(["x,y", "-,0/1", "1,dry", "3,wet"])) == 2
     assert len(read(["x,y", ",wet", "1,dry", "3,wet"])) == 3
     assert len(read(["t,x,y", f"{TIMES[0]},,damp", f"{TIMES[1]},1,dry", f"{TIMES[2]},3,wet"])) == 3
+    assert len(read(["who,x,y", "ann,,wet", "bo,1,dry", "cy,3,wet"], features="x")) == 3
+
+
+def test_a_first_reading_that_failed_is_treated_as_a_later_one_is(read, caplog):
+    def with_error(at):
+        caplog.clear()
+        rows = [f"{t},{'ERR' if t == TIMES[at] else x},dry" for t, x in zip(TIMES, X, strict=True)]
+        return len(read(["t,x,y", *rows[:-9], *(r.replace("dry", "wet") for r in rows[-9:])]))
+
+    assert with_error(5) == with_error(0) == len(TIMES) and "ERR" in caplog.text
 
 
 def test_a_list_is_pointed_out_and_can_be_named_as_a_number(read, caplog):
