@@ -26,6 +26,8 @@ class SuiteJob:
     score: str = "test_accuracy"
     is_set_aside: bool = False
     """Whether the defaults were tuned without it."""
+    is_made_up: bool = False
+    """Such data stays out of the mean lead, since FedAvg barely learns some of it."""
 
 
 def jobs(data: Path, scratch: Path) -> dict[str, SuiteJob]:
@@ -52,9 +54,9 @@ def jobs(data: Path, scratch: Path) -> dict[str, SuiteJob]:
         "spoken-digits": SuiteJob(file("spoken-digits.npz") | mlp),
         "mnist": SuiteJob(mnist | {"samples": 4000}),
         "cifar10-small": SuiteJob(cifar, _half_size),
-        "lstm": SuiteJob(build=partial(on_waves, Recurrent)),
-        "transformer": SuiteJob(build=partial(on_waves, Transformer)),
-        "lora": SuiteJob(build=partial(on_waves, lora)),
+        "lstm": SuiteJob(build=partial(on_waves, Recurrent), is_made_up=True),
+        "transformer": SuiteJob(build=partial(on_waves, Transformer), is_made_up=True),
+        "lora": SuiteJob(build=partial(on_waves, lora), is_made_up=True),
         "skewed-fashion": SuiteJob(fashion | mlp | skewed, is_set_aside=True),
         "har": SuiteJob(har, is_set_aside=True),
         "office": SuiteJob(file("office-caltech10.npz", samples=384, rounds=40), is_set_aside=True),

@@ -32,10 +32,16 @@ def suite(context: Context) -> str:
             "lead ± standard error": _lead(job, ours, fedavg),
         }
         rows.append(scores | _savings(ours, fedavg))
-        leads.append(statistics.fmean(_leads(job, ours, fedavg)))
+        if not job.is_made_up:
+            leads += _leads(job, ours, fedavg)
     if not rows:
         return NO_DATA
-    return f"{markdown(rows)}\nThe mean lead is {statistics.fmean(leads):+.2f} points.\n"
+    mean = (
+        f"\nOn real data, the mean lead is {statistics.fmean(leads):+.2f} points.\n"
+        if leads
+        else ""
+    )
+    return markdown(rows) + mean
 
 
 def best_rates(context: Context) -> str:
