@@ -120,11 +120,7 @@ class Client:
             case Finished(result, job=Job.FINISH):
                 self._send(result)
             case Delivered(_, size, seconds) if self._state.allows(Trigger.DELIVERED):
-                self._state.move(Trigger.DELIVERED)
-                self._upload_speed = size / max(seconds, 1e-6)
-                if joined := self._joined:
-                    both_ways = joined.bytes_down + size, joined.fetch_seconds + seconds
-                    self.controller.costs.observe_transfer(*both_ways)
+                self._on_delivered(size, seconds, now)
             case Malformed(_, reason):
                 log.warning("Ignored a message from the aggregator: %s.", reason)
         if now >= self.wake_at:
@@ -245,7 +241,7 @@ class Client:
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         check_run(welcome.run, self._only_run)
         last = self._contact.welcome
-        if not self._contact.take_welcome(welcome):
+        if not self._contact.take_welcome(welcome, now):
             return
         if last is None or last.run != welcome.run:
             self._enter_run(welcome, now)
@@ -358,6 +354,7 @@ class Client:
         self._model.cancelled.clear()
         self._start(self.source.train(assignment, self._contact.rounds_left(news)))
         joined.version, joined.bytes_down = model.version, size
+        joined.joined_at = max(joined.joined_at, self._contact.unbroken_since(now))
         joined.fetch_seconds = now - joined.joined_at
         self._contact.clear_timeout()
 
@@ -414,6 +411,14 @@ class Client:
         assert joined.update
         news = self._contact.announcement or joined.announcement
         self._actions.append(Send(AGGREGATOR, joined.update, news.metered))
+
+    def _on_delivered(self, size: int, seconds: float, now: float) -> None:
+        self._state.move(Trigger.DELIVERED)
+        seconds = min(seconds, now - self._contact.unbroken_since(now))
+        self._upload_speed = size / max(seconds, 1e-6)
+        if joined := self._joined:
+            both_ways = joined.bytes_down + size, joined.fetch_seconds + seconds
+            self.controller.costs.observe_transfer(*both_ways)
 
     def _on_receipt(self, receipt: Receipt) -> None:
         joined = self._joined

@@ -20,12 +20,17 @@ class Contact:
         self.is_hello_unanswered = False
         self.wake_at = math.inf
         self._timeout = FIRST_TIMEOUT
+        self._since = math.inf  # the first Welcome after either side last connected
 
     @property
     def is_welcomed(self) -> bool:
         """Whether the aggregator that made the latest announcement has welcomed the client."""
         news, welcome = self.announcement, self.welcome
         return bool(news and welcome and (welcome.run, welcome.epoch) == (news.run, news.epoch))
+
+    def unbroken_since(self, now: float) -> float:
+        """When the last outage ended. A transfer is timed from then, or it would seem very slow."""
+        return min(self._since, now)
 
     def rounds_left(self, news: Announcement) -> int:
         """The announced round and those after it; for a run with no end, a usual run's length."""
@@ -41,16 +46,17 @@ class Contact:
         self.announcement = news
         return True
 
-    def take_welcome(self, welcome: Welcome) -> bool:
+    def take_welcome(self, welcome: Welcome, now: float) -> bool:
         """Keep a Welcome unless a later epoch's came first, and return whether it was kept."""
         last = self.welcome
         if last and last.run == welcome.run and welcome.epoch < last.epoch:
             return False
         self.welcome, self.is_hello_unanswered, self.wake_at = welcome, False, math.inf
+        self._since = self.unbroken_since(now)
         return True
 
     def said_hello(self, now: float) -> None:
-        self._timeout, self.is_hello_unanswered = FIRST_TIMEOUT, True
+        self._timeout, self.is_hello_unanswered, self._since = FIRST_TIMEOUT, True, math.inf
         self.expect_answer(now)
 
     def repeated_hello(self, now: float) -> None:

@@ -9,8 +9,9 @@ from fedmq_client.joining.schema import SchemaOutdated
 from fedmq_client.runtime.app import ClientApp
 from fedmq_client.session.states import MOVES, State
 from fedmq_client.state_store import StateStore
-from fedmq_shared.protocol.events import Delivered, Finished, Received, Send, Work
+from fedmq_shared.protocol.events import Connected, Delivered, Finished, Received, Send, Work
 from fedmq_shared.protocol.messages import (
+    Ack,
     Announcement,
     Declined,
     Failure,
@@ -34,6 +35,7 @@ class Bench:
         federation = tiny(1, codec="dense")
         equipment, settings = federation.client_specs()[0].equipment, federation.settings
         self.trainer, self.works = equipment.learner.trainer, []
+        self.now = 0.0
         self.welcome = Welcome(b"one", 1, 0, b"", settings.config, 0, 7, "always", 5)
         self.client = ClientApp(
             equipment,
@@ -48,7 +50,7 @@ class Bench:
         ).client
 
     def feed(self, event):
-        actions = self.client.handle(event, 0.0)
+        actions = self.client.handle(event, self.now)
         self.works += [action for action in actions if isinstance(action, Work)]
         return [action.message for action in actions if isinstance(action, Send)]
 
@@ -57,12 +59,13 @@ class Bench:
         answers = [self.feed(Received("", message, 0)) for message in messages]
         return [type(answer) for answer in answers[-1]]
 
-    def start_training(self):
+    def model(self):
         weights = self.trainer.initial_weights(0)
         vector = pack_tensors(self.trainer.layout.split(weights.vector))
-        self.hear(
-            announcement(), self.welcome, Model(1, 0, weights.digest(), "dense", vector, b"", b"")
-        )
+        return Model(1, 0, weights.digest(), "dense", vector, b"", b"")
+
+    def start_training(self):
+        self.hear(announcement(), self.welcome, self.model())
 
     def end_work(self, result=None):
         work = self.works.pop(0)
@@ -120,3 +123,43 @@ def test_the_text_of_an_error_stays_on_the_device(bench, caplog):
 def test_a_late_welcome_of_an_older_epoch_does_not_stall_it(bench):
     bench.hear(bench.welcome._replace(epoch=2), bench.welcome)
     assert bench.hear(announcement(epoch=2)) == [Join]
+
+
+def reconnects(bench):
+    bench.feed(Connected())
+    bench.now += 5  # the aggregator is slower to return
+    bench.hear(bench.welcome)
+
+
+def aggregator_restarts(bench):
+    bench.hear(announcement(epoch=2), bench.welcome._replace(epoch=2))
+
+
+def answers_a_repeated_hello(bench):
+    bench.hear(bench.welcome)
+
+
+BREAKS = [(reconnects, 2), (aggregator_restarts, 2), (answers_a_repeated_hello, 3602)]
+
+
+@pytest.mark.parametrize(("then", "seconds"), BREAKS)
+def test_an_outage_is_no_part_of_a_fetch_but_a_slow_link_is(bench, then, seconds):
+    bench.hear(announcement(), bench.welcome)
+    bench.now += 3600
+    then(bench)
+    bench.now += 2
+    bench.hear(Ack(b""), bench.model())
+    (update,) = bench.end_work()
+    assert bench.client.controller.costs.round_trip == seconds
+    assert update.telemetry.transfer_seconds == 2 * seconds  # a first upload counts as the fetch
+
+
+@pytest.mark.parametrize(("then", "seconds"), BREAKS)
+def test_an_outage_is_no_part_of_an_upload_but_a_slow_link_is(bench, then, seconds):
+    bench.start_training()
+    bench.end_work()
+    bench.now += 3600
+    then(bench)
+    bench.now += 2
+    bench.feed(Delivered("", 1000, bench.now))
+    assert bench.client.controller.costs.link_speed == pytest.approx(1000 / seconds)
