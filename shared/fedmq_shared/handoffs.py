@@ -58,6 +58,8 @@ class Pooled:
     epsilon: float | None
     evaluation: EvalResult | None = None
     wants_final: bool = False
+    seconds: float = 0.0
+    """That the work took, from the model's arrival or else from the end of an outage below."""
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ def test_a_detector_shows_its_roc_auc_its_threshold_and_what_it_flags(browser, r
         expect(card(page, "Validation reconstruction R²")).to_be_visible()
     (row,) = rows_of(runs, "results.csv", "detector")
     assert (row["score_name"], row["baseline"]) == ("Test ROC AUC", "0.5")
+    assert list(row)[:3] == ["run", "score_name", "score"]
     assert float(row["threshold"]) == found["threshold"]
     metrics = fetched(f"{runs.url}metrics?run=detector")
     assert 'fedmq_score_baseline{data="test",name="ROC AUC"} 0.5' in metrics

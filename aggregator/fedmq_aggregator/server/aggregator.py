@@ -75,6 +75,8 @@ class Site(Protocol):
 
     def lets_go_on(self, now: float) -> bool: ...
 
+    def note_devices(self, now: float, *, are_online: bool) -> None: ...
+
     def report(self, state: State) -> None: ...
 
 
@@ -132,6 +134,7 @@ class Aggregator:
             self._take_in_turn(self._backlog.pop_oldest(), now)
             self._advance(now)
         if self.site:
+            self.site.note_devices(now, are_online=bool(self.sessions.online))
             self.site.report(self.state)
         self.wake_at = self._next_timeout(now)
         actions = self._actions.copy()

@@ -52,6 +52,7 @@ class Downlink:
         self._paid: Paid | None = None
         self._ended: Ended | None = None
         self._owes_score = False
+        self._had_devices, self._working_since = False, 0.0
         if accounts.base is None:
             accounts.base = run.model.master.vector.copy()
             run.amend()
@@ -76,7 +77,7 @@ class Downlink:
         flight = self._accounts.in_flight
         match news:
             case Fetched():
-                self._fetched, self._is_rebased = news, False
+                self._fetched, self._is_rebased, self._working_since = news, False, now
                 if self._paused_at is not None and not self._rounds_alone:
                     usual = self._run.settings.decision_window
                     self._patience = max(usual, PATIENCE * (now - self._paused_at))
@@ -100,6 +101,12 @@ class Downlink:
             self._paused_at = None
         return is_over
 
+    def note_devices(self, now: float, *, are_online: bool) -> None:
+        """Keep an outage out of the time that the site's work seems to take."""
+        if not self._had_devices:
+            self._working_since = now
+        self._had_devices = are_online
+
     def report(self, state: State) -> None:
         """Tell the site's other half what the aggregator's state now allows."""
         has_committed_work = state is not State.SETTLING and self._accounts.examples
@@ -121,7 +128,7 @@ class Downlink:
         if not self._accounts.examples:  # no device has trained yet
             return True
         if fetched := self._fetched:
-            return self._serve(fetched)
+            return self._serve(fetched, now)
         if now < self.wake_at:
             return False
         if not self._rounds_alone:
@@ -129,7 +136,7 @@ class Downlink:
         self._rounds_alone += 1
         return True
 
-    def _serve(self, fetched: Fetched) -> bool:
+    def _serve(self, fetched: Fetched, now: float) -> bool:
         """Take the model from above. Send up what is unsent, or else go on to train on it."""
         run, accounts, has_had_round = self._run, self._accounts, self._is_rebased
         if not has_had_round:
@@ -149,10 +156,9 @@ class Downlink:
         change = Weights(update.change.vector.copy(), update.change.buffers)
         score = as_one_device(run.evaluation.results, fetched.announcement.round)
         evaluation = score if score.examples else None
-        wants_final = self._handover.is_wanted
-        self._post_up(
-            Posted(replace(update, change=change, evaluation=evaluation, wants_final=wants_final))
-        )
+        update = replace(update, change=change, evaluation=evaluation)
+        wants_final, seconds = self._handover.is_wanted, now - self._working_since
+        self._post_up(Posted(replace(update, wants_final=wants_final, seconds=seconds)))
         return False
 
     def _rebase(self, weights: Weights) -> None:

@@ -57,6 +57,8 @@ _COLUMNS = (
 def _measures(run: Summary, target: float | None) -> dict[str, float | None]:
     rounds, scores = len(run["rounds"]), scores_of(run)
     measures = {
+        "score": scores[0].value if scores else None,
+        "baseline": scores[0].baseline if scores else None,
         "test_accuracy": run["test_accuracy"],
         "test_balanced_accuracy": run["test_balanced_accuracy"],
         "bytes_per_round": total_bytes(run) / rounds,
@@ -64,8 +66,6 @@ def _measures(run: Summary, target: float | None) -> dict[str, float | None]:
         "compute_seconds_per_round": compute_seconds(run) / rounds,
         "seconds": run["seconds"],
         "joules": _total("joules", run["rounds"]),
-        "score": scores[0].value if scores else None,
-        "baseline": scores[0].baseline if scores else None,
     }
     until = [] if target is None else _rounds_to(target, run)
     return measures | {
@@ -137,14 +137,18 @@ def table(rows: Sequence[Row]) -> str:
 
 def _csv_row(row: Row) -> Mapping[str, Any]:
     first, samples = row.runs[0], _samples(row)
-    found = {"variant": row.variant, "seeds": len(row.runs), "metric": first["metric"]}
+    score = next(iter(scores_of(first)), None)
+    found = {
+        "variant": row.variant,
+        "seeds": len(row.runs),
+        "score_name": score and f"{score.data} {score.name}",
+        "baseline_name": score and score.baseline_name,
+    }
     for measure, values in samples.items():
         found[f"{measure}_mean"] = statistics.fmean(values) if values else None
         found[f"{measure}_std"] = statistics.stdev(values) if len(values) > 1 else None
-    score = next(iter(scores_of(first)), None)
     return found | {
-        "score_name": score and f"{score.data} {score.name}",
-        "baseline_name": score and score.baseline_name,
+        "metric": first.get("test_metric") or first["metric"],  # what `test_accuracy` holds
         "seeds_at_target": None if row.target is None else len(samples["seconds_to_target"]),
         "joules_are_estimates": row.clock == "real",
         "job": row.job,

@@ -77,7 +77,7 @@ def _check_is_ours(file: Path, extras: Path) -> None:
             return False
 
     foreign = [] if holds(file, f" · {_TITLE}</title>") else [file]
-    if foreign and not holds(extras / "results.csv", "run,metric,"):
+    if foreign and not holds(extras / "results.csv", ",validation_accuracy,rounds,clock,"):
         names = (*(f"{name}.csv" for name in ("results", *_COLUMNS)), *_FIGURES)
         foreign += [extras / name for name in names]
     for path in filter(Path.exists, foreign):

@@ -73,9 +73,9 @@ class Choices:
         )
 
     def note_ack(self, now: float) -> None:
-        if self._chose_at is not None:
-            sent_at = max(self._chose_at, self._contact.unbroken_since(now))
-            self._controller.costs.round_trip, self._chose_at = now - sent_at, None
+        if self._chose_at is not None and self._chose_at >= self._contact.unbroken_since(now):
+            self._controller.costs.round_trip = now - self._chose_at
+        self._chose_at = None
 
     def note_closed(self, round_: int) -> None:
         self._decided_up_to = max(self._decided_up_to, round_)

@@ -109,7 +109,7 @@ class Client:
             case Received(_, message, size):
                 self._receive(message, size, now)
             case Posted(value):
-                self._on_posted(value, now)
+                self._start(self.source.take(value))
             case Finished(job=Job.TRAIN):
                 self._on_trained(event)
             case Finished(result, seconds, cpu_share, Job.SCORE):
@@ -354,8 +354,7 @@ class Client:
         self._model.cancelled.clear()
         self._start(self.source.train(assignment, self._contact.rounds_left(news)))
         joined.version, joined.bytes_down = model.version, size
-        joined.joined_at = max(joined.joined_at, self._contact.unbroken_since(now))
-        joined.fetch_seconds = now - joined.joined_at
+        joined.fetch_seconds = now - max(joined.joined_at, self._contact.unbroken_since(now))
         self._contact.clear_timeout()
 
     def _on_model_to_score(self, model: Model) -> None:
@@ -376,11 +375,6 @@ class Client:
             return
         self._state.move(Trigger.GOT_MODEL)
         self._start(Work(partial(use, weights), 0, Job.SCORE))
-
-    def _on_posted(self, value: object, now: float) -> None:
-        if joined := self._joined:
-            joined.waited_seconds = now - joined.joined_at - joined.fetch_seconds
-        self._start(self.source.take(value))
 
     def _on_trained(self, work: Finished) -> None:
         self._state.move(Trigger.WORK_ENDED)
@@ -414,7 +408,8 @@ class Client:
 
     def _on_delivered(self, size: int, seconds: float, now: float) -> None:
         self._state.move(Trigger.DELIVERED)
-        seconds = min(seconds, now - self._contact.unbroken_since(now))
+        if seconds > now - self._contact.unbroken_since(now):
+            return
         self._upload_speed = size / max(seconds, 1e-6)
         if joined := self._joined:
             both_ways = joined.bytes_down + size, joined.fetch_seconds + seconds

@@ -29,7 +29,7 @@ class Contact:
         return bool(news and welcome and (welcome.run, welcome.epoch) == (news.run, news.epoch))
 
     def unbroken_since(self, now: float) -> float:
-        """When the last outage ended. A transfer is timed from then, or it would seem very slow."""
+        """When the last outage ended. A time that spans one says nothing of the link's speed."""
         return min(self._since, now)
 
     def rounds_left(self, news: Announcement) -> int:

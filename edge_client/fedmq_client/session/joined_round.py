@@ -22,7 +22,6 @@ class JoinedRound:
     workload: Workload = field(default_factory=Workload)
     bytes_down: int = 0
     fetch_seconds: float = 0.0
-    waited_seconds: float = 0.0  # for others to do its work, as a site does
     update: Update | None = None
 
     @property
@@ -38,7 +37,7 @@ class JoinedRound:
         encoded = made.encoded
         # An upload cannot carry its own duration, so the last one's speed stands in.
         upload_seconds = encoded.size / upload_speed if upload_speed else self.fetch_seconds
-        seconds = self.waited_seconds + work.seconds
+        seconds = made.waited_seconds + work.seconds
         telemetry = Telemetry(
             self.bytes_down,
             encoded.size,

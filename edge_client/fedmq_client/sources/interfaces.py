@@ -42,6 +42,7 @@ class LocalUpdate:
     devices: int = 1
     work: float = 1.0  # the share of a full round's steps
     loss: float | None = None  # of the model that it began with, for the run's selector
+    waited_seconds: float = 0.0  # for others to do its work, as a site does
 
 
 class UpdateSource(Protocol):

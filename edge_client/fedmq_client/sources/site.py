@@ -90,7 +90,7 @@ class SiteSource:
                 return Work(lambda: self._encoded(posted), 0, Job.TRAIN)
             case Scored(result):
                 return Work(lambda: result, 0, Job.FINISH)
-        return Work(NoDeviceTrained, 0, Job.TRAIN)
+        return Work(lambda: NoDeviceTrained("no device sent an update"), 0, Job.TRAIN)
 
     def settle(self, round_: int, receipt: Receipt | None) -> None:
         self._post_down(Posted(Paid(round_, receipt)))
@@ -99,5 +99,10 @@ class SiteSource:
         result = TrainResult(pooled.change.vector, pooled.change.buffers, {})
         encoded = self._model.encoded(result, pooled.announcement.density)
         return LocalUpdate(
-            encoded, pooled.examples, pooled.evaluation, pooled.epsilon, pooled.devices
+            encoded,
+            pooled.examples,
+            pooled.evaluation,
+            pooled.epsilon,
+            pooled.devices,
+            waited_seconds=pooled.seconds,
         )

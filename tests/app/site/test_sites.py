@@ -67,6 +67,16 @@ def test_a_site_that_is_cut_off_goes_on_and_catches_up(tmp_path):
     check_ledgers(tmp_path)
 
 
+def test_an_outage_of_a_sites_devices_is_no_part_of_its_work(tmp_path):
+    with tiny(4, sites=2, rounds=40, slow="4:10", out=tmp_path).simulation() as simulation:
+        for device in simulation.sites[0].local.devices:
+            simulation.clock.at(10, device.host.disconnect)
+            simulation.clock.at(70, device.host.connect)
+        rounds = simulation.run().summary["rounds"]
+    assert "site-0" in rounds[-1]["uploads"]
+    assert max(entry.train_seconds for entry in entries(tmp_path) if entry.client == "site-0") < 10
+
+
 def test_the_root_hears_how_the_final_model_scores_on_the_devices(tmp_path):
     root = tiny(4, sites=2, fine_tune=1, holdout=0.3, rounds=1, out=tmp_path).simulate().summary
     for site in root["clients"]:

@@ -139,27 +139,30 @@ def answers_a_repeated_hello(bench):
     bench.hear(bench.welcome)
 
 
-BREAKS = [(reconnects, 2), (aggregator_restarts, 2), (answers_a_repeated_hello, 3602)]
-
-
-@pytest.mark.parametrize(("then", "seconds"), BREAKS)
-def test_an_outage_is_no_part_of_a_fetch_but_a_slow_link_is(bench, then, seconds):
+@pytest.mark.parametrize(
+    ("then", "seconds", "round_trip"),
+    [(reconnects, 2, 0.02), (aggregator_restarts, 2, 0.02), (answers_a_repeated_hello, 3602, 3602)],
+)
+def test_an_outage_is_no_part_of_a_fetch_but_a_slow_link_is(bench, then, seconds, round_trip):
     bench.hear(announcement(), bench.welcome)
     bench.now += 3600
     then(bench)
     bench.now += 2
     bench.hear(Ack(b""), bench.model())
     (update,) = bench.end_work()
-    assert bench.client.controller.costs.round_trip == seconds
+    assert bench.client.controller.costs.round_trip == round_trip
     assert update.telemetry.transfer_seconds == 2 * seconds  # a first upload counts as the fetch
 
 
-@pytest.mark.parametrize(("then", "seconds"), BREAKS)
-def test_an_outage_is_no_part_of_an_upload_but_a_slow_link_is(bench, then, seconds):
-    bench.start_training()
+@pytest.mark.parametrize("then", [reconnects, aggregator_restarts, answers_a_repeated_hello])
+def test_an_upload_that_spans_an_outage_leaves_the_links_speed_as_it_was(bench, then):
+    bench.hear(announcement(), bench.welcome)
+    bench.now += 1
+    bench.hear(bench.model())
     bench.end_work()
-    bench.now += 3600
+    before = bench.client.controller.costs.link_speed
+    bench.now += 3599
     then(bench)
-    bench.now += 2
-    bench.feed(Delivered("", 1000, bench.now))
-    assert bench.client.controller.costs.link_speed == pytest.approx(1000 / seconds)
+    bench.feed(Delivered("", 7200, bench.now - 1))
+    expected = 2 if then is answers_a_repeated_hello else before
+    assert bench.client.controller.costs.link_speed == pytest.approx(expected)

@@ -159,7 +159,12 @@ class History:
         devices, sites, detector = self.devices(), self.sites(), found.get("detector", {})
         lead = next(iter(self.model_scores()), None)
         return {
+            "score_name": lead and lead.title,
+            "score": lead and lead.value,
+            "baseline_name": lead and lead.baseline_name,
+            "baseline": lead and lead.baseline,
             "metric": found.get("metric_name") or found.get("metric", "accuracy"),
+            "test_metric": found.get("test_metric"),
             "test_accuracy": found.get("test_accuracy"),
             "test_balanced_accuracy": found.get("test_balanced_accuracy"),
             "validation_accuracy": {r["round"]: r["accuracy"] for r in self.rounds}.get(kept),
@@ -171,11 +176,6 @@ class History:
             "updates": sum(row["updates"] for row in devices + sites if row.get("unlisted", 1)),
             "join_rate": totals["joined"] / totals["asked"] if totals["asked"] else None,
             "model_round": kept,
-            "test_metric": found.get("test_metric"),
-            "score_name": lead and lead.title,
-            "score": lead and lead.value,
-            "baseline_name": lead and lead.baseline_name,
-            "baseline": lead and lead.baseline,
             "threshold": detector.get("threshold"),
             "flagged": detector.get("flagged"),
             "sites": len(sites) or None,

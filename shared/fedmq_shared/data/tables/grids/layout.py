@@ -133,26 +133,26 @@ def _is_value(head: _Head, at: int, place: int) -> bool:
 def _unit_rows(rows: _Head) -> int:
     """How many of the rows below the header hold units and the like.
 
-    Such a row has no number. Nor has data from before the first reading, but that shares a
-    word, such as a class or the form of a time, with a row below it.
+    Such a row has no number. Nor has data from before the first reading, but at least half of
+    its words, such as a class or the form of a time, are found in the data below.
     """
     has_number = [any(_are_numbers(cells)) for cells in rows]
     count = has_number.index(True) if any(has_number[: _MAX_UNIT_ROWS + 1]) else 0
     if has_number[count : count + 2] != [True, True] or _COMMENT.match(rows[0][0]):
         return 0
-    data = list(compress(rows, has_number))
-    numeric = {place for cells in data for place, is_so in enumerate(_are_numbers(cells)) if is_so}
-    words = [_words(cells, numeric) for cells in rows[:count] + data]
-    return next((at for at in range(count) if any(words[at] & w for w in words[at + 1 :])), count)
+    for at, cells in enumerate(rows[:count]):
+        repeats = [row for row in rows[at + 1 : count] if row == cells]
+        below = set().union(*map(_words, [*repeats, *compress(rows, has_number)]))
+        found, others = _words(cells) & below, {word for _, word in _words(cells) - below}
+        if len(found) >= max(1, len(others)):
+            return at
+    return count
 
 
-def _words(cells: Sequence[str], but: Collection[int]) -> set[tuple[int, str]]:
+def _words(cells: Sequence[str]) -> set[tuple[int, str]]:
     """The cells that say something, with their places, and with each number in them as a 0."""
-    return {
-        (place, re.sub(r"\d+", "0", cell))
-        for place, cell in enumerate(cells)
-        if place not in but and not re.match(NO_READING, cell)
-    }
+    filled = (each for each in enumerate(cells) if not re.match(NO_READING, each[1]))
+    return {(place, re.sub(r"\d+", "0", cell)) for place, cell in filled}
 
 
 def _data_rows(path: Path, rows: Rows, header: list[str]) -> Rows:

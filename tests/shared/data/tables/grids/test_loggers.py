@@ -53,6 +53,11 @@ FORMS = {
         "{t},{n},{x},{y}", "LOG,hall,7,v2,a,b,c", "time,record,x,y", "TS,RN,C,%", ",,Avg,Smp"
     ),
     "a unit for the time alone": lines("{t},{x},{y}", "time,x,y", "UTC+1,-,-"),
+    "rows of units that share words": lines(
+        "{t},{x},{y}", "time,x,y", "[-],[C],[-]", "[-],[avg],[-]"
+    ),
+    "rows of alarms": lines("{t},{x},{y}", "time,x,y", "Alarm1,Low,Low", "Alarm2,High,High"),
+    "a station among units": lines("hall,{t},{x},{y}", "station,time,x,y", "hall,UTC,degC,%"),
     "a semicolon ends each record": lines("{t},{x},{y};", "time,x,y"),
     "a comma ends each record": lines("{t}\t{x}\t{y},", "time\tx\ty"),
     "serial numbers": lines("{t},{x},{y}", 'time,"x (S/N: 41, ch 1)",y [serial 42]'),
