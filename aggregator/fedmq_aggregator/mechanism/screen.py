@@ -21,7 +21,8 @@ MARGIN_SLACK, DESCENT_SLACK = 0.15, 0.06
 USUAL_DESCENT = 0.04
 MAX_REPLAY, USUAL_REPLAY = 0.9, 0.5
 EXACT_REPLAY, USUAL_TINY_REPLAY = 1 - 1e-9, 0.999
-SUSPECT_NOVELTY = 1 / 30  # of the share of a usual update that recent steps do not explain
+# What a suspect must show, of the share of a usual update that recent steps do not explain.
+SUSPECT_NOVELTY, SUSPECT_TINY_NOVELTY = 0.7, 1 / 30
 REPUTATION_SLACK = 0.2  # the most that a reputation moves a threshold
 LARGE_MODEL = 10_000  # parameters; among fewer, chance alone gives larger cosines
 TINY_MODEL = 1_000  # among fewer, recent steps explain much of an honest update too
@@ -130,10 +131,10 @@ def thresholds(standings: Sequence[Standing], size: int, scored: int) -> Thresho
 
 def _max_replays(usual: float, size: int) -> tuple[float, float]:
     """For any sender, and for a suspect, since compression can blur an echo."""
+    most, most_usual, novelty = MAX_REPLAY, USUAL_REPLAY, SUSPECT_NOVELTY
     if size < TINY_MODEL:
-        blurred = 1 - SUSPECT_NOVELTY * (1 - usual)
-        return (EXACT_REPLAY, blurred) if usual < USUAL_TINY_REPLAY else (math.inf, math.inf)
-    return (MAX_REPLAY, MAX_REPLAY - REPUTATION_SLACK) if usual < USUAL_REPLAY else (math.inf,) * 2
+        most, most_usual, novelty = EXACT_REPLAY, USUAL_TINY_REPLAY, SUSPECT_TINY_NOVELTY
+    return (most, 1 - novelty * (1 - usual)) if usual < most_usual else (math.inf, math.inf)
 
 
 def _far_below(values: Iterable[float], slack: float, most: float = math.inf) -> float:

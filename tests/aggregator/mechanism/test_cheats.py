@@ -40,3 +40,11 @@ def test_an_echo_of_a_tiny_model_earns_little(validation):
     run = fedmq.simulate(LINEAR, clients=shares, validation=validation, **settings)
     *honest, cheat = (client["paid"] for client in run.summary["clients"])
     assert cheat < 0.1 * statistics.median(honest) < 0.2 * min(honest)
+
+
+def test_an_echo_that_a_thin_upload_blurs_stays_screened():
+    thin = {"rounds": 15, "density_down": 0.2, "density_up": 0.05}
+    federation = digits(**FORCED | thin, bad=["echo:1"])
+    blind = replace(federation, bare_spec=replace(federation.bare_spec, validation=None))
+    *honest, cheat = pay(blind)
+    assert cheat < 0.1 * statistics.median(honest) < 0.2 * min(honest)
