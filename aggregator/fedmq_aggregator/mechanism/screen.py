@@ -17,12 +17,11 @@ from fedmq_shared.averages import ema
 MIN_REPUTATION = -0.45  # two rejections take a newcomer under it, and four a veteran
 REPUTATION_DECAY = 0.7
 SCORE_DECAY = 0.75
-MARGIN_SLACK, DESCENT_SLACK = 0.15, 0.06
+MARGIN_SLACK, DESCENT_SLACK, REPLAY_SLACK = 0.15, 0.06, 0.3
 USUAL_DESCENT = 0.04
 MAX_REPLAY, USUAL_REPLAY = 0.9, 0.5
 EXACT_REPLAY, USUAL_TINY_REPLAY = 1 - 1e-9, 0.999
-# What a suspect must show, of the share of a usual update that recent steps do not explain.
-SUSPECT_NOVELTY, SUSPECT_TINY_NOVELTY = 0.7, 1 / 30
+SUSPECT_NOVELTY = 1 / 30  # of the share of a usual update that recent steps do not explain
 REPUTATION_SLACK = 0.2  # the most that a reputation moves a threshold
 LARGE_MODEL = 10_000  # parameters; among fewer, chance alone gives larger cosines
 TINY_MODEL = 1_000  # among fewer, recent steps explain much of an honest update too
@@ -125,16 +124,19 @@ def thresholds(standings: Sequence[Standing], size: int, scored: int) -> Thresho
         _far_below(descents, chance * DESCENT_SLACK, 0.0) if still_learning else -math.inf,
         min(0.0, statistics.median(descents)) - chance * DESCENT_SLACK / 6,
         min(NOISE_SIGMAS / math.sqrt(scored), usual_signal / 3),
-        *_max_replays(_quartiles(scores.replay for scores in latest)[0], size),
+        *_max_replays([scores.replay for scores in latest], size),
     )
 
 
-def _max_replays(usual: float, size: int) -> tuple[float, float]:
+def _max_replays(replays: Sequence[float], size: int) -> tuple[float, float]:
     """For any sender, and for a suspect, since compression can blur an echo."""
-    most, most_usual, novelty = MAX_REPLAY, USUAL_REPLAY, SUSPECT_NOVELTY
+    usual = _quartiles(replays)[0]
     if size < TINY_MODEL:
-        most, most_usual, novelty = EXACT_REPLAY, USUAL_TINY_REPLAY, SUSPECT_TINY_NOVELTY
-    return (most, 1 - novelty * (1 - usual)) if usual < most_usual else (math.inf, math.inf)
+        blurred = 1 - SUSPECT_NOVELTY * (1 - usual)
+        return (EXACT_REPLAY, blurred) if usual < USUAL_TINY_REPLAY else (math.inf, math.inf)
+    far_above = -_far_below((-replay for replay in replays), REPLAY_SLACK)
+    blurred = min(MAX_REPLAY - REPUTATION_SLACK, far_above)
+    return (MAX_REPLAY, blurred) if usual < USUAL_REPLAY else (math.inf,) * 2
 
 
 def _far_below(values: Iterable[float], slack: float, most: float = math.inf) -> float:
