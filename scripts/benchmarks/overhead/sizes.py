@@ -43,7 +43,7 @@ def make_up_run(folder: Path, clients: int, rounds: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_toml(folder / "settings.toml", {"rounds": rounds})
     with Database(folder, durable=False) as database, database.transaction():
-        database.set_fact("run", {"id": "00"})
+        database.set_fact("run", {"id": "00", "identity": {}, "layout": "", "origin": ""})
         state, rng = database.state(), np.random.default_rng(0)
         while state.round < rounds:
             state.round += 1
