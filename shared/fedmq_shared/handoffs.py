@@ -59,7 +59,7 @@ class Pooled:
     evaluation: EvalResult | None = None
     wants_final: bool = False
     seconds: float = 0.0
-    """That the work took, from the model's arrival or else from the end of an outage below."""
+    """How long the work took, since the model came or the site's devices last returned."""
 
 
 @dataclass(frozen=True)

@@ -408,7 +408,7 @@ class Client:
 
     def _on_delivered(self, size: int, seconds: float, now: float) -> None:
         self._state.move(Trigger.DELIVERED)
-        if seconds > now - self._contact.unbroken_since(now):
+        if seconds > now - self._contact.unbroken_since(now):  # it spans an outage
             return
         self._upload_speed = size / max(seconds, 1e-6)
         if joined := self._joined:
